@@ -1,0 +1,1 @@
+"""The shipped configs, which `--config` finds by name."""

@@ -1,0 +1,1 @@
+"""PVminerLLM2 training for structured extraction from patient text."""

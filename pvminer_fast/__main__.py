@@ -1,0 +1,3 @@
+from pvminer_fast.cli import main
+
+main()

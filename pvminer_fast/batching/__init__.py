@@ -1,0 +1,1 @@
+"""From examples to micro-batches: tokens, roles and the prefix tree."""

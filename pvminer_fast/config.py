@@ -1,0 +1,169 @@
+"""The config file's schema. docs/config.md describes each key."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from pvminer_fast.errors import UserError
+from pvminer_fast.pipeline.settings import PredictConfig, ReportConfig, SplitConfig
+from pvminer_fast.schema import Section, merge, parse_yaml, validate
+
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+Share = Annotated[float, Field(ge=0, le=1)]
+PairKind = Literal["confusion", "missing", "extra"]
+
+
+class DataConfig(Section):
+    train: UserPath
+    validation: UserPath | None = None
+    test: UserPath | None = None
+    codebook: str = "pv-miner"
+    group_by: str | None = None
+    system: str | None = None
+    template: str | None = None
+    max_tokens: PositiveInt | Literal["auto"] = "auto"
+    too_long: Literal["refuse", "drop"] = "refuse"
+
+
+class RoleWeights(Section):
+    code: NonNegativeFloat = 1.0
+    sub_code: NonNegativeFloat = 1.0
+    span: NonNegativeFloat = 1.0
+    scaffold: NonNegativeFloat = 1.0
+    divergence: NonNegativeFloat = 0.0
+
+
+_OBJECTIVE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "pvminer": {
+        "gate_weight": 0.5,
+        "weights": {"code": 1.1, "sub_code": 1.2, "span": 1.1, "scaffold": 0.0},
+        "class_weights": "inverse_frequency",
+    },
+    "simpo": {"beta": 2.0},
+    "dpop": {"beta": 0.3},
+}
+
+
+class ObjectiveConfig(Section):
+    """The defaults below are the baselines'; `_OBJECTIVE_DEFAULTS` holds what each objective changes."""
+
+    name: Literal["pvminer", "sft", "dpo", "ipo", "simpo", "cal_dpo", "dpop"] = "pvminer"
+    beta: PositiveFloat = 0.5
+    threshold: Annotated[float, Field(gt=0, le=1)] = 0.66
+    gate_weight: NonNegativeFloat = 0.0
+    gate_scaffold: NonNegativeFloat = 1.0
+    weights: RoleWeights = RoleWeights()
+    normalize: bool = False
+    class_weights: Literal["inverse_frequency", "effective_number", "none"] = "none"
+    class_weight_power: NonNegativeFloat = 1.0
+    margin: float = 0.5
+    penalty: NonNegativeFloat = 50.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_defaults(cls, values: Any) -> Any:
+        values = {"name": values} if isinstance(values, str) else values
+        if not isinstance(values, dict):
+            return values
+        return merge(_OBJECTIVE_DEFAULTS.get(str(values.get("name", "pvminer")), {}), values)
+
+    @property
+    def uses_pairs(self) -> bool:
+        return self.name != "sft"
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.name not in ("sft", "simpo")
+
+
+class PairsConfig(Section):
+    kinds: Annotated[tuple[PairKind, ...], Field(min_length=1)] = ("confusion", "missing", "extra")
+    labels: Literal["confusions", "uniform"] = "confusions"
+
+
+class LoraConfig(Section):
+    """A key left out is the adapter's own when `model` is an adapter, and otherwise rank 16 or alpha 32."""
+
+    rank: PositiveInt | None = None
+    alpha: PositiveFloat | None = None
+
+
+class TrainingConfig(Section):
+    epochs: PositiveInt = 3
+    max_steps: PositiveInt | None = None
+    examples_per_step: PositiveInt = 8
+    tokens_per_micro_batch: PositiveInt | Literal["auto"] = "auto"
+    learning_rate: NonNegativeFloat = 2.0e-4
+    warmup_ratio: Share = 0.1
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: NonNegativeFloat = 1.0
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+    recompute: bool | Literal["auto"] = "auto"
+    frozen_weights: Literal["auto", "whole", "sharded"] = "auto"
+    offload: Literal["none", "optimizer", "all"] = "none"
+    save_every: PositiveInt = 50
+    keep_checkpoints: PositiveInt = 2
+    validate_every: PositiveInt | None = None
+    reference_cache: UserPath | None = None
+
+
+class Config(Section):
+    version: Literal[1] = 1
+    model: str
+    output_dir: UserPath
+    seed: NonNegativeInt = 0
+    data: DataConfig
+    objective: ObjectiveConfig = ObjectiveConfig()
+    pairs: PairsConfig = PairsConfig()
+    lora: LoraConfig | None = LoraConfig()
+    training: TrainingConfig = TrainingConfig()
+    sft: dict[str, Any] = Field(default_factory=dict)
+    deepspeed: dict[str, Any] = Field(default_factory=dict)
+    split: SplitConfig = SplitConfig()
+    predict: PredictConfig = PredictConfig()
+    report: ReportConfig = ReportConfig()
+
+    @model_validator(mode="after")
+    def _check_sft_keys(self) -> Self:
+        _ = self.sft_training
+        return self
+
+    @property
+    def sft_training(self) -> TrainingConfig:
+        """`training` as the SFT stage of `run` uses it."""
+        return validate(TrainingConfig, self.training.model_dump() | self.sft, "sft")
+
+
+def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Read a YAML file, or a shipped config by name, and apply `key.path=value` overrides."""
+    shipped = {item.name.removesuffix(".yaml"): item for item in files("pvminer_fast.configs").iterdir()}
+    path = Path(source).expanduser()
+    if not path.is_file() and str(source) not in shipped:
+        raise UserError(f"{source}: no such config file. Give a YAML file's path, or a shipped name such as `demo`.")
+    values = parse_yaml((path if path.is_file() else shipped[str(source)]).read_bytes(), source)
+    if not isinstance(values, dict):
+        raise UserError(f"{source} must hold `key: value` lines, with at least model, output_dir and data.train.")
+    values = {key: value for key, value in values.items() if value is not None or key == "lora"}
+    if isinstance(values.get("objective"), str):
+        values["objective"] = {"name": values["objective"]}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise UserError(f"`{override}` is not an override. Write it as key.path=value.")
+        value = parse_yaml(text, key)
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        values = merge(values, value)
+    return validate(Config, values, source)

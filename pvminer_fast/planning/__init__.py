@@ -1,0 +1,1 @@
+"""Memory and time models, for the trainer and for sizing clusters."""
