@@ -1,1 +1,1 @@
-"""Codebooks, triples, readers, prompts, confusions, pairs and metrics. Nothing here imports torch."""
+"""Codebooks, annotated messages, prompts, pairs and metrics. Nothing here imports torch."""

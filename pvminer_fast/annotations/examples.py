@@ -1,0 +1,84 @@
+"""The trainer's examples, from ready-made pairs or from annotated messages."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+
+from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.annotations.messages import Message, messages_from
+from pvminer_fast.annotations.pairs import PairBuilder
+from pvminer_fast.annotations.prompts import Chat, Prompter, with_system
+from pvminer_fast.annotations.tables import Row, read_rows
+from pvminer_fast.annotations.triples import serialise
+from pvminer_fast.config import Config
+from pvminer_fast.example import Example
+
+
+def holds_pairs(row: Row) -> bool:
+    return "chosen" in row or "rejected" in row
+
+
+def prompter_for(config: Config) -> Prompter:
+    return Prompter(Codebook.load(config.data.codebook), config.data.template, config.data.system)
+
+
+def read_examples(path: Path, config: Config) -> Iterable[Example]:
+    """Check every row now, and yield the examples once, rendering each prompt only when it is asked for.
+
+    Messages that allow no rejected answer of the configured kinds are left out of preference training.
+    """
+    rows = read_rows(path)
+    first = next(rows)
+    rows = chain([first], rows)
+    if holds_pairs(first):
+        return _from_pairs(rows, config)
+    prompter = prompter_for(config)
+    return _from_messages(messages_from(rows, prompter.codebook), prompter, config)
+
+
+def _from_messages(messages: list[Message], prompter: Prompter, config: Config) -> Iterator[Example]:
+    kinds = config.pairs.kinds if config.objective.uses_pairs else ()
+    builder = PairBuilder(prompter.codebook, kinds=kinds, seed=config.seed)
+    for message in messages:
+        rejected = tuple(builder.rejected(message).values())
+        if rejected or not kinds:
+            yield Example(message.place, prompter.chat(message), serialise(message.triples), rejected)
+
+
+def _from_pairs(rows: Iterable[Row], config: Config) -> list[Example]:
+    examples: dict[object, Example] = {}
+    for row in rows:
+        prompt, chosen = _read_side(row, "chosen")
+        key = (*(tuple(turn.values()) for turn in prompt), chosen)
+        name = row.text("id").strip() or f"row {row.number}"
+        example = examples.setdefault(key, Example(name, with_system(prompt, config.data.system), chosen))
+        if config.objective.uses_pairs:
+            other_prompt, rejected = _read_side(row, "rejected")
+            if other_prompt != prompt:
+                raise row.error("`chosen` and `rejected` must answer the same prompt.")
+            if rejected == chosen:
+                raise row.error("`chosen` and `rejected` are the same. Remove the row.")
+            examples[key] = Example(example.id, example.prompt, chosen, (*example.rejected, rejected))
+    return list(examples.values())
+
+
+def _read_side(row: Row, column: str) -> tuple[Chat, str]:
+    """The prompt and one answer. In TRL's lists the answer is the last turn, and the prompt may stand before it."""
+    turns = _read_turns(row, column, "assistant")
+    if not turns or turns[-1]["role"] != "assistant":
+        raise row.error(f"`{column}` must hold the assistant's answer. Pairs need `prompt`, `chosen` and `rejected`.")
+    # Some sets repeat the prompt, as a string, beside whole conversations.
+    whole = len(turns) > 1 and not isinstance(row["prompt"], list)
+    prompt = turns[:-1] if whole else (*_read_turns(row, "prompt", "user"), *turns[:-1])
+    if not prompt or prompt[-1]["role"] == "assistant":
+        raise row.error("`prompt` must end with the user's turn. Pairs need `prompt`, `chosen` and `rejected`.")
+    return prompt, turns[-1]["content"]
+
+
+def _read_turns(row: Row, column: str, role: str) -> Chat:
+    if not isinstance(row[column], list):
+        return ({"role": role, "content": text},) if (text := row.text(column)) else ()
+    turns = [row.inner(turn, f"each turn of `{column}`") for turn in row[column]]
+    if not all(turn.text("role") and "content" in turn for turn in turns):
+        raise row.error(f"each turn of `{column}` needs `role` and `content`.")
+    return tuple({"role": turn.text("role"), "content": turn.text("content")} for turn in turns)

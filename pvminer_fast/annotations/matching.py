@@ -1,0 +1,31 @@
+"""Which predicted Span answers which gold one."""
+
+from collections.abc import Callable, Sequence
+
+from pvminer_fast.annotations.triples import Triple
+
+MIN_JACCARD = 0.6
+
+
+def spans_overlap(gold: Triple, predicted: Triple) -> bool:
+    """The paper's relaxed match: one set of lower-case words contains the other, or they mostly coincide."""
+    first, second = set(gold.span.lower().split()), set(predicted.span.lower().split())
+    if not first or not second:
+        return False
+    return first <= second or second <= first or len(first & second) / len(first | second) >= MIN_JACCARD
+
+
+def match(
+    gold: Sequence[Triple], predicted: Sequence[Triple], *rules: Callable[[Triple, Triple], bool]
+) -> list[tuple[Triple, Triple]]:
+    """Under each rule in turn, give each prediction still free the first free gold triple that the rule accepts."""
+    free_gold, free_predicted, matches = list(gold), list(predicted), []
+    for rule in rules:
+        waiting, free_predicted = free_predicted, []
+        for prediction in waiting:
+            if partner := next((triple for triple in free_gold if rule(triple, prediction)), None):
+                free_gold.remove(partner)
+                matches.append((partner, prediction))
+            else:
+                free_predicted.append(prediction)
+    return matches

@@ -1,0 +1,72 @@
+"""The prompt for a message. Whatever varies comes last, so that the instruction is computed once for many."""
+
+from pathlib import Path
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.annotations.messages import Message
+from pvminer_fast.annotations.tables import DATA_FOLDER, read_text
+from pvminer_fast.errors import UserError
+
+Chat = tuple[dict[str, str], ...]
+
+
+class Prompter:
+    """Renders messages through a Jinja template: ours, a file, or the template's own text."""
+
+    def __init__(self, codebook: Codebook, template: str | None = None, system: str | None = None) -> None:
+        self.codebook, self.system = codebook, system
+        inline = template is not None and "{" in template
+        self._name = "data.template" if inline else template or DATA_FOLDER / "prompt.jinja"
+        self.source = template if template and inline else read_text(Path(self._name).expanduser())
+        environment = ImmutableSandboxedEnvironment(
+            undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        )
+        try:
+            self._template = environment.from_string(self.source)
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(f"{self._name}, line {error.lineno}: {error.message} Mend the template.") from None
+        self._labels = describe_labels(codebook)
+        try:
+            first, second = (self._render(Message("", text, direction="N")) for text in ("one", "two"))
+        except (jinja2.TemplateError, TypeError) as error:
+            raise UserError(f"{self._name}: {error}. A template has text, direction, labels and codebook.") from None
+        if first == second:
+            raise UserError(f"{self._name} leaves out the message. Put {{{{ text }}}} at its end.")
+
+    def _render(self, message: Message) -> str:
+        return self._template.render(
+            text=message.text.strip(), direction=message.direction or "", labels=self._labels, codebook=self.codebook
+        )
+
+    def user_turn(self, message: Message) -> str:
+        try:
+            return message.query or self._render(message)
+        except (jinja2.TemplateError, TypeError):  # its reason can quote the message
+            raise UserError(f"{self._name} fails on {message.place}. Mend the template.") from None
+
+    def chat(self, message: Message) -> Chat:
+        return with_system(({"role": "user", "content": self.user_turn(message)},), self.system)
+
+
+def with_system(chat: Chat, system: str | None) -> Chat:
+    """The chat under the configured system message, unless it brings its own."""
+    return ({"role": "system", "content": system}, *chat) if system and chat[0]["role"] != "system" else chat
+
+
+def describe_labels(codebook: Codebook) -> str:
+    """A line for each Code and Sub-code. A Sub-code that several Codes share is described once."""
+    lines, described = [], set()
+    for name, code in codebook.codes.items():
+        heading = f"{name} ({code.direction} only)" if code.direction else name
+        lines.append(_line(heading, code.description))
+        for sub_code, description in code.sub_codes.items():
+            lines.append(_line(f"- {sub_code}", "" if (sub_code, description) in described else description))
+            described.add((sub_code, description))
+    return "\n".join(lines)
+
+
+def _line(label: str, description: str) -> str:
+    return f"{label}: {' '.join(description.split())}" if description.strip() else label
