@@ -1,0 +1,105 @@
+"""Causal attention over a prefix tree, without a tokens x tokens mask."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from pvminer_kernels.attention import blocks, kernels
+from pvminer_kernels.attention.layout import TreeLayout
+from pvminer_kernels.attention.trunk import TrunkKernel
+from pvminer_kernels.backend import Backend, uses_triton
+from pvminer_kernels.tiles import tiles_for
+
+__all__ = ["TreeLayout", "tree_attention"]
+
+TRUNK_MULTIPLE = 128  # every tile size divides it
+SHORTEST_TRUNK = 1024  # below this, a second kernel costs more than it saves
+
+
+def tree_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: TreeLayout,
+    scale: float | None = None,
+    backend: Backend = "auto",
+    trunk_kernel: TrunkKernel | None = None,
+) -> Tensor:
+    """Tensors are [tokens, heads, head size]; keys and values may have fewer heads.
+
+    With the Triton back end, a `trunk_kernel` takes over the attention to a long trunk.
+    """
+    tokens, heads, size = query.shape
+    if key.shape != value.shape or key.shape[::2] != (tokens, size) or heads % key.shape[1] or tokens != layout.size:
+        raise ValueError(f"query {list(query.shape)}, key {list(key.shape)} and {layout.size} tree tokens do not match")
+    scale = size**-0.5 if scale is None else scale
+    if not uses_triton(backend, query):
+        return blocks.tree_attention(query, key, value, layout, scale)
+    if padding := max(16, triton.next_power_of_2(size)) - size:
+        query, key, value = (torch.nn.functional.pad(tensor, (0, padding)) for tensor in (query, key, value))
+    trunk_kernel = trunk_kernel if layout.trunk >= SHORTEST_TRUNK else None
+    output = _TreeAttention.apply(query.contiguous(), key.contiguous(), value.contiguous(), layout, scale, trunk_kernel)
+    return output[..., :size] if padding else output
+
+
+def _launch(name: str, query: Tensor, key: Tensor, layout: TreeLayout, first: int, *arguments: object) -> None:
+    """Run a kernel over the tiles from token `first` on; those before it belong to the trunk kernel."""
+    tiles = tiles_for(name, query)
+    by_keys = name == "attention_keys"
+    heads, size = query.shape[1:]
+    grid = heads, triton.cdiv(layout.size - first, tiles.columns if by_keys else tiles.rows)
+    if not by_keys:
+        visits = layout.visits(tiles)
+        arguments = *arguments, visits, visits.shape[1], layout.trunk
+    getattr(kernels, name)[grid](
+        query, key, *arguments, layout.subtree_end, layout.size, first, heads, key.shape[1], size, **tiles.arguments
+    )
+
+
+class _TreeAttention(torch.autograd.Function):
+    """The Triton kernels continue the online softmax, and the query gradient, from where the trunk kernel ends."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        layout: TreeLayout,
+        scale: float,
+        trunk_kernel: TrunkKernel | None,
+    ) -> Tensor:
+        if trunk_kernel:
+            first = layout.trunk // TRUNK_MULTIPLE * TRUNK_MULTIPLE
+            output, log_sum_exp = map(Tensor.contiguous, trunk_kernel.forward(query, key[:first], value[:first], scale))
+        else:
+            first, output = 0, torch.empty_like(query)
+            log_sum_exp = query.new_empty(query.shape[1], len(query), dtype=torch.float32)
+        _launch("attention", query, key, layout, first, value, output, log_sum_exp, scale)
+        context.save_for_backward(query, key, value, output, log_sum_exp)
+        context.settings = layout, scale, trunk_kernel, first
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, log_sum_exp = context.saved_tensors
+        layout, scale, trunk_kernel, first = context.settings
+        upstream = upstream.contiguous()
+        d_key, d_value = torch.empty_like(key), torch.empty_like(value)
+        if trunk_kernel:
+            from_trunk = trunk_kernel.backward(upstream, query, key[:first], value[:first], output, log_sum_exp, scale)
+            d_query, d_key[:first], d_value[:first] = from_trunk[0].contiguous(), *from_trunk[1:]
+        else:
+            d_query = torch.empty_like(query)
+        shared = value, upstream, log_sum_exp, torch.empty_like(log_sum_exp), scale
+        _launch("attention_queries", query, key, layout, first, *shared, output, d_query)
+        # One program for each query head keeps the GPU full when there are few key heads.
+        per_head = [torch.empty_like(query[first:]) for _ in range(2)]
+        _launch("attention_keys", query, key, layout, first, *shared, *per_head)
+        for parts, total in zip(per_head, (d_key, d_value), strict=True):
+            torch.sum(parts.unflatten(1, (key.shape[1], -1)), dim=2, out=total[first:])
+        return d_query, d_key, d_value, None, None, None

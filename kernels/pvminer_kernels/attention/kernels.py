@@ -1,0 +1,173 @@
+"""Flash attention over a tree, in Triton. Each program has one query head and visits only the tiles that it can see.
+
+Tensors are contiguous [tokens, heads, SIZE]; `log_sum_exp` and `deltas` are [heads, tokens]. Keys before `first` have
+been handled by a trunk kernel, whose results are in `output`, `log_sum_exp` and `d_query`.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+_SIZES = ["most_visits", "trunk", "count", "first"]
+
+
+@triton.jit
+def _pointers(
+    tensor: tl.tensor, start: int, LENGTH: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tensor:
+    """[LENGTH, SIZE] from token `start`, for a tensor already advanced to its head."""
+    offsets = tl.arange(0, LENGTH)[:, None] * (HEADS * SIZE) + tl.arange(0, SIZE)[None, :]
+    return tensor + tl.cast(start, tl.int64) * (HEADS * SIZE) + offsets
+
+
+@triton.jit
+def _load(
+    tensor: tl.tensor, start: int, count: int,
+    LENGTH: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, MASKED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    pointers = _pointers(tensor, start, LENGTH, HEADS, SIZE)
+    return tl.load(pointers, tl.arange(0, LENGTH)[:, None] < count - start, 0.0) if MASKED else tl.load(pointers)
+
+
+@triton.jit
+def _store(tensor: tl.tensor, values: tl.tensor, start: int, count: int, HEADS: tl.constexpr) -> None:
+    inside = tl.arange(0, values.shape[0])[:, None] < count - start
+    pointers = _pointers(tensor, start, values.shape[0], HEADS, values.shape[1])
+    tl.store(pointers, values.to(tensor.dtype.element_ty), inside)
+
+
+@triton.jit
+def _key_tile(
+    queries: tl.tensor, rows: tl.tensor, key: tl.tensor, value: tl.tensor, subtree_end: tl.tensor, start: int,
+    count: int, KEY_HEADS: tl.constexpr, COLUMNS: tl.constexpr, MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """The unscaled scores of the queries against one tile of keys, and that tile's keys and values."""
+    start = tl.multiple_of(start, COLUMNS)
+    keys = _load(key, start, count, COLUMNS, KEY_HEADS, queries.shape[1], MASKED)
+    values = _load(value, start, count, COLUMNS, KEY_HEADS, queries.shape[1], MASKED)
+    scores = tl.dot(queries, keys.T, input_precision="ieee")
+    if MASKED:
+        columns = start + tl.arange(0, COLUMNS)
+        ends = tl.load(subtree_end + columns, columns < count, 0)
+        scores = tl.where((columns[None, :] <= rows[:, None]) & (rows[:, None] < ends[None, :]), scores, float("-inf"))
+    return scores, keys, values
+
+
+@triton.jit
+def _query_tile(visits: tl.tensor, most_visits: int, trunk: int, count: int, ROWS: tl.constexpr) -> tuple[int, ...]:
+    """This program's first query, its row of `visits`, and how many keys it sees in the trunk."""
+    tile = tl.cdiv(count, ROWS) - 1 - tl.program_id(1)  # late tiles see the most keys, so they start first
+    return tile * ROWS, visits + tile * most_visits, tl.minimum(tile * ROWS, trunk)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def attention(
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, log_sum_exp: tl.tensor, scale: float,
+    visits: tl.tensor, most_visits: int, trunk: int, subtree_end: tl.tensor, count: int, first: int,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    head = tl.program_id(0)
+    key += head // (HEADS // KEY_HEADS) * SIZE
+    value += head // (HEADS // KEY_HEADS) * SIZE
+    start, visits, in_trunk = _query_tile(visits, most_visits, trunk, count, ROWS)
+    rows = start + tl.arange(0, ROWS)
+    log_sum_exp += head * count + rows
+    queries = _load(query + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
+    scale *= LOG2_E
+
+    resumed = tl.where(first > 0, count, 0)
+    total = _load(output + head * SIZE, start, resumed, ROWS, HEADS, SIZE, True).to(tl.float32)
+    peak = tl.load(log_sum_exp, rows < resumed, -1e30) * LOG2_E  # finite, as a row may see nothing of a tile
+    mass = tl.full((ROWS,), 1.0, tl.float32)
+    for masked in tl.static_range(2):
+        for step in range(tl.load(visits) if masked else (in_trunk - first) // COLUMNS):
+            at = tl.load(visits + 1 + step) if masked else first + step * COLUMNS
+            scores, _, values = _key_tile(queries, rows, key, value, subtree_end, at, count, KEY_HEADS, COLUMNS, masked)
+            raised = tl.maximum(peak, tl.max(scores, 1) * scale)
+            weights = tl.exp2(scores * scale - raised[:, None])
+            decay = tl.exp2(peak - raised)
+            mass = mass * decay + tl.sum(weights, 1)
+            total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
+            peak = raised
+    _store(output + head * SIZE, total * (1 / mass)[:, None], start, count, HEADS)
+    tl.store(log_sum_exp, (peak + tl.log2(mass)) / LOG2_E, rows < count)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def attention_queries(
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, upstream: tl.tensor, log_sum_exp: tl.tensor, deltas: tl.tensor,
+    scale: float, output: tl.tensor, d_query: tl.tensor,
+    visits: tl.tensor, most_visits: int, trunk: int, subtree_end: tl.tensor, count: int, first: int,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The queries' gradient. Also writes `deltas`, upstream . output, for `attention_keys`."""
+    head = tl.program_id(0)
+    key += head // (HEADS // KEY_HEADS) * SIZE
+    value += head // (HEADS // KEY_HEADS) * SIZE
+    start, visits, in_trunk = _query_tile(visits, most_visits, trunk, count, ROWS)
+    rows = start + tl.arange(0, ROWS)
+    queries = _load(query + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
+    d_outputs = _load(upstream + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
+    outputs = _load(output + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
+    delta = tl.sum(outputs.to(tl.float32) * d_outputs.to(tl.float32), 1)
+    tl.store(deltas + head * count + rows, delta, rows < count)
+    normaliser = tl.load(log_sum_exp + head * count + rows, rows < count, 0.0) * LOG2_E
+
+    total = tl.zeros((ROWS, SIZE), tl.float32)
+    for masked in tl.static_range(2):
+        for step in range(tl.load(visits) if masked else (in_trunk - first) // COLUMNS):
+            at = tl.load(visits + 1 + step) if masked else first + step * COLUMNS
+            scores, keys, values = _key_tile(
+                queries, rows, key, value, subtree_end, at, count, KEY_HEADS, COLUMNS, masked
+            )
+            weights = tl.exp2(scores * (scale * LOG2_E) - normaliser[:, None])
+            d_scores = weights * (tl.dot(d_outputs, values.T, input_precision="ieee") - delta[:, None])
+            total = tl.dot(d_scores.to(keys.dtype), keys, total, input_precision="ieee")
+    from_trunk = _load(d_query + head * SIZE, start, tl.where(first > 0, count, 0), ROWS, HEADS, SIZE, True)
+    _store(d_query + head * SIZE, total * scale + from_trunk.to(tl.float32), start, count, HEADS)
+
+
+@triton.jit(do_not_specialize=["count", "first"])
+def attention_keys(
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, upstream: tl.tensor, log_sum_exp: tl.tensor, deltas: tl.tensor,
+    scale: float, d_key: tl.tensor, d_value: tl.tensor, subtree_end: tl.tensor, count: int, first: int,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One query head's share of the gradients of keys and values, stored from token `first` on.
+
+    The queries that see a tile of keys are one run, up to the end of its largest subtree.
+    """
+    head = tl.program_id(0)
+    query += head * SIZE
+    upstream += head * SIZE
+    log_sum_exp += head * count
+    deltas += head * count
+    start = first + tl.program_id(1) * COLUMNS
+    columns = start + tl.arange(0, COLUMNS)
+    keys = _load(key + head // (HEADS // KEY_HEADS) * SIZE, start, count, COLUMNS, KEY_HEADS, SIZE, True)
+    values = _load(value + head // (HEADS // KEY_HEADS) * SIZE, start, count, COLUMNS, KEY_HEADS, SIZE, True)
+    ends = tl.load(subtree_end + columns, columns < count, 0)
+
+    # Query tiles after the keys and inside all their subtrees need no mask; those on either side do.
+    low, high = start // ROWS, tl.cdiv(tl.max(ends), ROWS)
+    open_start = tl.cdiv(start + COLUMNS, ROWS)
+    open_count = tl.maximum(tl.min(ends) // ROWS - open_start, 0)
+    d_keys = tl.zeros((COLUMNS, SIZE), tl.float32)
+    d_values = tl.zeros((COLUMNS, SIZE), tl.float32)
+    for masked in tl.static_range(2):
+        for step in range(high - low - open_count if masked else open_count):
+            tile = low + step + tl.where(low + step < open_start, 0, open_count) if masked else open_start + step
+            rows = tile * ROWS + tl.arange(0, ROWS)
+            queries = _load(query, tile * ROWS, count, ROWS, HEADS, SIZE, masked)
+            d_outputs = _load(upstream, tile * ROWS, count, ROWS, HEADS, SIZE, masked)
+            normaliser = tl.load(log_sum_exp + rows, rows < count, 0.0) * LOG2_E
+            delta = tl.load(deltas + rows, rows < count, 0.0)
+            scores = tl.dot(keys, queries.T, input_precision="ieee")
+            weights = tl.exp2(scores * (scale * LOG2_E) - normaliser[None, :])
+            if masked:
+                weights = tl.where((columns[:, None] <= rows[None, :]) & (rows[None, :] < ends[:, None]), weights, 0.0)
+            d_scores = weights * (tl.dot(values, d_outputs.T, input_precision="ieee") - delta[None, :])
+            d_values = tl.dot(weights.to(values.dtype), d_outputs, d_values, input_precision="ieee")
+            d_keys = tl.dot(d_scores.to(keys.dtype), queries, d_keys, input_precision="ieee")
+    _store(d_key + head * SIZE, d_keys * scale, start - first, count - first, HEADS)
+    _store(d_value + head * SIZE, d_values, start - first, count - first, HEADS)

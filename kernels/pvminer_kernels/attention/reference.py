@@ -1,0 +1,13 @@
+"""Tree attention as its definition reads, with a tokens x tokens mask."""
+
+import torch
+from torch import Tensor
+
+
+def tree_attention(query: Tensor, key: Tensor, value: Tensor, subtree_end: Tensor, scale: float) -> Tensor:
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+    tokens = torch.arange(len(query), device=query.device)
+    visible = (tokens <= tokens[:, None]) & (tokens[:, None] < subtree_end)
+    scores = (torch.einsum("ihd,jhd->hij", query, key) * scale).masked_fill(~visible, -torch.inf)
+    weights = scores.softmax(-1, dtype=torch.promote_types(query.dtype, torch.float32))
+    return torch.einsum("hij,jhd->ihd", weights.to(value.dtype), value)

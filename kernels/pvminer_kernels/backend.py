@@ -1,0 +1,23 @@
+"""Choosing between the Triton kernels and their PyTorch twins."""
+
+from typing import Literal
+
+import torch
+import triton
+from torch import Tensor
+
+Backend = Literal["auto", "triton", "torch"]
+
+
+def uses_triton(backend: Backend, like: Tensor) -> bool:
+    if backend not in ("auto", "triton", "torch"):
+        raise ValueError(f"backend must be 'auto', 'triton' or 'torch', not {backend!r}")
+    if backend == "torch" or (backend == "auto" and not like.is_cuda):
+        return False
+    if like.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ValueError(f"the Triton kernels take fp32, fp16 or bf16, not {like.dtype}; use backend='torch'")
+    if like.is_cpu and not triton.knobs.runtime.interpret:
+        raise ValueError("Triton needs a GPU, or TRITON_INTERPRET=1 set before it is imported")
+    if triton.knobs.runtime.interpret and like.dtype == torch.bfloat16:
+        raise ValueError("Triton's interpreter computes bf16 wrongly; use fp32 or fp16")
+    return True

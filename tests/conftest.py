@@ -1,0 +1,32 @@
+import os
+
+import pytest
+import torch
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)  # the models are tiny, and tests run side by side
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen(tmp_path_factory):
+    """A folder with a two-layer Qwen2 (tied head, biases, no BOS) and its tokenizer."""
+    from tests.support.tiny import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("qwen"), "qwen2")
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """A folder with a two-layer Llama (untied head, BOS, no PAD, a dated template) and its tokenizer."""
+    from tests.support.tiny import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("llama"), "llama")

@@ -1,0 +1,85 @@
+"""Compile every launch that a training step makes, for a GPU that need not be here, and print what each one uses.
+
+python -m tests.kernels.compile_ahead 90 bfloat16 llama-3.1-8b
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+import pvminer_kernels as kernels
+from pvminer_fast.planning.shapes import MODELS
+from pvminer_kernels.probe import branching_tree
+
+
+def launches(shape, dtype, capability, rank=16, tokens=6001):
+    """The kernels and arguments of real calls, made on tensors without memory."""
+    seen = []
+
+    def empty(*size, dtype=dtype):
+        return torch.empty(size, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+
+    def record(kernel, *arguments, grid, warmup, **options):
+        seen.append((kernel, arguments, options))
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", record),
+        mock.patch("pvminer_kernels.tiles.generation", lambda device: capability // 10),
+    ):
+        head = empty(tokens, shape.hidden), empty(shape.vocabulary, shape.hidden), empty(tokens, dtype=torch.int64)
+        edges = empty(900, dtype=torch.int64), empty(9, dtype=torch.int64), empty(900), empty(900)
+        kernels.score_answers(*head, *edges, 0.66, "triton").weighted.sum().backward()
+        with torch.no_grad():
+            kernels.token_logprobs(*head, "triton")
+        layout = kernels.TreeLayout(branching_tree(tokens - 900, [400, 500]), "meta")
+        tensors = (empty(tokens, heads, shape.head_size) for heads in (shape.heads, shape.kv_heads, shape.kv_heads))
+        kernels.tree_attention(*tensors, layout, backend="triton").sum().backward()
+        sizes = shape.projections[4:]
+        weights, bs = [empty(out, width) for width, out in sizes], [empty(out, rank) for _, out in sizes]
+        adapters = empty(2 * rank, shape.hidden), empty(rank, shape.mlp), bs
+        kernels.lora_mlp(head[0], weights, *adapters, "triton").sum().backward()
+    return seen
+
+
+def compile_launch(kernel, arguments, options, capability):
+    """Specialised on the arguments' alignment as a real launch is; without that, false spills appear."""
+    target = GPUTarget("cuda", capability, 32)
+    backend = make_backend(target)
+    bound, specialization, rest = create_function_from_signature(kernel.signature, kernel.params, backend)(
+        *arguments, **options
+    )
+    parsed, signature, constants, attributes = kernel._pack_args(backend, options, bound, specialization, rest)
+    return triton.compile(ASTSource(kernel, signature, constants, attributes), target, parsed.__dict__)
+
+
+def resources(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return {
+        "kernel": compiled.name,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]) + int(re.search(r"LOCAL:(\d+)", usage)[1]),
+        "shared": compiled.metadata.shared,
+        "has_dot": "tt.dot" in compiled.asm["ttir"],
+        "tensor_cores": bool(re.search(r"wgmma\.mma|mma\.sync|tcgen05\.mma", compiled.asm["ptx"])),
+        "tf32": "tf32" in compiled.asm["ptx"],
+    }
+
+
+if __name__ == "__main__":
+    capability, dtype, models = int(sys.argv[1]), getattr(torch, sys.argv[2]), sys.argv[3:]
+    for model in models:
+        builds = [compile_launch(*launch, capability) for launch in launches(MODELS[model], dtype, capability)]
+        for build in {build.hash: build for build in builds}.values():
+            print(json.dumps({"model": model} | resources(build)), flush=True)

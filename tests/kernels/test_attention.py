@@ -1,0 +1,108 @@
+import random
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from pvminer_kernels import TreeLayout, attention, tree_attention
+from pvminer_kernels.attention import trunk
+from pvminer_kernels.probe import Probe, branching_tree
+
+TREES = {
+    "one token": torch.tensor([1]),
+    "a chain": branching_tree(131, []),
+    "a trunk": branching_tree(270, [150, 1, 37, 90]),
+    "a forest": branching_tree(0, [200, 3, 140]),
+}
+
+
+def random_tree(size, seed):
+    """Parent links and `subtree_end`, from a random walk down and up a depth-first path."""
+    generator, parents, ends, path = random.Random(seed), [], [size] * size, []
+    for token in range(size):
+        if generator.random() < 0.08:
+            for _ in range(generator.randint(0, len(path))):
+                ends[path.pop()] = token
+        parents.append(path[-1] if path else None)
+        path.append(token)
+    return parents, torch.tensor(ends)
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("tree", TREES)
+def test_outputs_and_gradients_match_float64(device, backend, tree):
+    if tree == "one token":
+        query, key, value = torch.randn(3, 1, 2, 16, device=device)
+        torch.testing.assert_close(
+            tree_attention(query, key, value, TreeLayout(TREES[tree], device), 1, backend), value
+        )
+    else:
+        assert Probe(device, torch.float32, backend).attention(4, 2, 16, TREES[tree]).error < 1e-5
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_fp16_and_an_odd_head_size(device, backend):
+    assert Probe(device, torch.float16, backend).attention(3, 1, 24, branching_tree(140, [40, 30])).passed
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("seed", range(3))
+def test_each_token_attends_to_its_ancestors(device, backend, seed):
+    parents, ends = random_tree(300, seed)
+    torch.manual_seed(seed)
+    query, key, value = torch.randn(3, 300, 1, 16, device=device)
+    found = tree_attention(query, key, value, TreeLayout(ends, device), backend=backend)
+    for token in range(300):
+        line = [token]
+        while parents[line[-1]] is not None:
+            line.append(parents[line[-1]])
+        wanted = (key[line, 0] @ query[token, 0] / 4).softmax(0) @ value[line, 0]
+        torch.testing.assert_close(found[token, 0], wanted, rtol=1e-4, atol=1e-5)
+
+
+def flash_attn_stand_in():
+    """flash-attn 4's two functions, with its layouts and its causal mask aligned to the last query."""
+
+    def scores(q, k, softmax_scale, causal):
+        result = torch.einsum("bihd,bjhd->bhij", q, k.repeat_interleave(q.shape[2] // k.shape[2], 2)) * softmax_scale
+        seen = torch.ones_like(result, dtype=torch.bool).tril(k.shape[1] - q.shape[1] if causal else k.shape[1])
+        return result.masked_fill(~seen, -torch.inf)
+
+    def mix(weights, v):
+        return torch.einsum("bhij,bjhd->bihd", weights, v.repeat_interleave(weights.shape[1] // v.shape[2], 2))
+
+    def forward(q, k, v, *, softmax_scale, causal, return_lse):
+        logits = scores(q, k, softmax_scale, causal)
+        return mix(logits.softmax(-1), v), logits.logsumexp(-1), None
+
+    @torch.enable_grad()
+    def backward(q, k, v, out, dout, lse, *, softmax_scale, causal):
+        q, k, v = (tensor.detach().requires_grad_() for tensor in (q, k, v))
+        weights = (scores(q, k, softmax_scale, causal) - lse.detach()[..., None]).exp()
+        shares = mix(weights, v) - weights.sum(-1).transpose(1, 2)[..., None] * out.detach()
+        return torch.autograd.grad(shares, [q, k, v], dout)
+
+    return SimpleNamespace(_flash_attn_fwd=forward, _flash_attn_bwd=backward)
+
+
+@pytest.mark.parametrize("tree", [branching_tree(270, [150, 37]), branching_tree(256, [])])
+def test_a_trunk_kernel_merges_with_the_branches(device, monkeypatch, tree):
+    monkeypatch.setattr(attention, "SHORTEST_TRUNK", 128)
+    monkeypatch.setitem(sys.modules, "flash_attn.cute.interface", flash_attn_stand_in())
+    assert Probe(device, torch.float32).attention(2, 1, 16, tree, trunk.FLASH_ATTN).error < 1e-5
+
+
+def test_cudnn_is_called_with_the_shapes_it_declares():
+    with FakeTensorMode():
+        query, key = (torch.empty(*shape, 64, dtype=torch.bfloat16) for shape in [(300, 4), (256, 2)])
+        output, log_sum_exp = trunk.CUDNN.forward(query, key, key, 0.1)
+        gradients = trunk.CUDNN.backward(output, query, key, key, output, log_sum_exp, 0.1)
+    assert (output.shape, log_sum_exp.shape) == (query.shape, (4, 300))
+    assert [gradient.shape for gradient in gradients] == [query.shape, key.shape, key.shape]
+
+
+def test_a_broken_tree_is_refused():
+    with pytest.raises(ValueError, match="subtree_end"):
+        TreeLayout(torch.tensor([2, 1]))
