@@ -111,7 +111,7 @@ class TrainingConfig(Section):
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     kernels: Literal["auto", "triton", "torch"] = "auto"
     recompute: bool | Literal["auto"] = "auto"
-    frozen_weights: Literal["auto", "whole", "sharded"] = "auto"
+    shard_weights: bool | Literal["auto"] = "auto"
     offload: Literal["none", "optimizer", "all"] = "none"
     save_every: PositiveInt = 50
     keep_checkpoints: PositiveInt = 2

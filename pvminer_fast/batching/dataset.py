@@ -1,0 +1,71 @@
+"""A file's examples, tokenised and checked against the model and the objective."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from pvminer_fast.annotations.examples import read_examples
+from pvminer_fast.batching.tokens import ChatTokenizer, TokenizedExample
+from pvminer_fast.config import Config
+from pvminer_fast.errors import UserError
+from pvminer_fast.example import Example
+from pvminer_fast.source import ModelSource
+
+log = logging.getLogger(__name__)
+CHUNK = 512  # examples whose whole prompts are in memory at once
+
+
+def load_examples(path: Path, config: Config, tokenizer: ChatTokenizer) -> list[TokenizedExample]:
+    return prepare_examples(read_examples(path, config), config, tokenizer, str(path))
+
+
+def prepare_examples(
+    examples: Iterable[Example], config: Config, tokenizer: ChatTokenizer, origin: str = "examples"
+) -> list[TokenizedExample]:
+    """`origin` names the examples in messages."""
+    objective, limit = config.objective, token_limit(config, tokenizer.source)
+    stream = (example if objective.uses_pairs else replace(example, rejected=()) for example in examples)
+    tokenized: list[TokenizedExample] = []
+    while chunk := list(islice(stream, CHUNK)):
+        tokenized += tokenizer.tokenize(chunk)
+
+    if too_long := [example for example in tokenized if example.length > limit]:
+        longest = max(example.length for example in too_long)
+        problem = f"{origin}: {_name(too_long)} over {limit} tokens (the longest has {longest})"
+        if config.data.too_long == "refuse":
+            raise UserError(f"{problem}. Shorten them, raise `data.max_tokens`, or set `data.too_long: drop`.")
+        log.warning("%s: dropped.", problem)
+        tokenized = [example for example in tokenized if example.length <= limit]
+    if objective.uses_pairs:
+        if unpaired := [example for example in tokenized if len(example.answers) == 1]:
+            log.warning("%s: %s without a rejected answer: left out.", origin, _name(unpaired))
+            tokenized = [example for example in tokenized if len(example.answers) > 1]
+        if not objective.weights.scaffold and (plain := list(filter(_has_pair_without_roles, tokenized))):
+            raise UserError(
+                f"{origin}: {_name(plain)} with a pair that has no Code, Sub-code or Span, so no token has weight. "
+                "For ordinary preferences set `objective.name: dpo`, or `objective.weights.scaffold: 1`."
+            )
+    if not tokenized:
+        raise UserError(f"{origin}: no example is left to train on.")
+    return tokenized
+
+
+def token_limit(config: Config, source: ModelSource) -> int:
+    wanted, window = config.data.max_tokens, source.window
+    if wanted == "auto":
+        return min(filter(None, [source.config.max_position_embeddings, window]))
+    if window and wanted > window:
+        raise UserError(f"data.max_tokens: a sliding window is supported only within its {window} tokens. Lower it.")
+    return wanted
+
+
+def _has_pair_without_roles(example: TokenizedExample) -> bool:
+    chosen, *rejected = example.answers
+    return not chosen.roles.any() and not all(answer.roles.any() for answer in rejected)
+
+
+def _name(examples: Sequence[TokenizedExample]) -> str:
+    ids = ", ".join(example.id for example in examples[:5]) + (", ..." if len(examples) > 5 else "")
+    return f"{len(examples)} example{'s' if len(examples) > 1 else ''} ({ids})"

@@ -1,0 +1,147 @@
+"""Prompts and answers as token ids. Training and prediction both take their ids from here."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from jinja2 import TemplateError
+from tokenizers import Tokenizer
+
+from pvminer_fast.batching.roles import Role, find_values, token_roles
+from pvminer_fast.errors import UserError
+from pvminer_fast.example import Example
+from pvminer_fast.source import ModelSource
+
+# Some templates print today's date, and Qwen3's opens a think block unless told not to.
+TEMPLATE_SETTINGS = {"strftime_now": date(2024, 7, 26).strftime, "enable_thinking": False}
+NO_TOKENS = np.empty(0, np.int32)
+
+Prompt = Sequence[dict[str, str]]
+
+
+class PromptIds(NamedTuple):
+    instruction: np.ndarray  # one array serves all prompts that start with it
+    rest: np.ndarray
+
+
+class Answer(NamedTuple):
+    ids: np.ndarray  # int32, the end-of-turn token last
+    roles: np.ndarray  # uint8 bits of `Role`
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class TokenizedExample:
+    id: str
+    instruction: np.ndarray
+    rest: np.ndarray
+    answers: tuple[Answer, ...]  # the chosen one, then the rejected
+    codes: frozenset[str] = frozenset()  # of the chosen answer
+
+    @property
+    def prompt(self) -> np.ndarray:
+        return np.concatenate([self.instruction, self.rest])
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.instruction) + len(self.rest)
+
+    @property
+    def length(self) -> int:
+        """Of the prompt and the longest answer."""
+        return self.prompt_length + max(len(answer.ids) for answer in self.answers)
+
+
+class _Instruction:
+    """A common start of prompts, tokenised once.
+
+    Tokens can merge across any cut, so each prompt is tokenised from a little before the instruction's end. Its ids
+    are spliced on only where they have fallen into step with the instruction's; otherwise it is tokenised whole.
+    """
+
+    OVERLAP, AGREEMENT, MARGIN = 48, 8, 16  # in tokens, counted back from the end
+
+    def __init__(self, text: str, encoder: Tokenizer) -> None:
+        self.text, self.ids, self.cut = text, NO_TOKENS, 0
+        self.overlap: list[int] = []
+        whole = encoder.encode(text)
+        if len(whole) <= self.OVERLAP:
+            return
+        cut = whole.offsets[-self.OVERLAP][0]
+        tail, last = encoder.encode(text[cut:]).ids, self.AGREEMENT + self.MARGIN
+        if tail[-last:] == whole.ids[-last:]:
+            self.ids, self.cut = np.array(whole.ids[: -self.MARGIN], np.int32), cut
+            self.overlap = tail[: -self.MARGIN]
+
+
+class ChatTokenizer:
+    def __init__(self, source: ModelSource) -> None:
+        from transformers import AutoTokenizer
+
+        self.source = source
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(source.tokenizer_folder, trust_remote_code=False)
+        except (OSError, ValueError):
+            raise UserError(f"model: {source.tokenizer_folder} has no tokenizer that transformers can load.") from None
+        if not self.tokenizer.chat_template:
+            raise UserError(f"model: {source.base_name} has no chat template. Use an Instruct model.")
+        # A copy that adds no BOS (the template does), trims no offsets and cuts nothing.
+        self._encoder = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+        self._encoder.post_processor = None
+        self._encoder.no_truncation()
+        self._encoder.no_padding()
+        self._instruction = _Instruction("", self._encoder)
+        self.end_of_turn = self._find_end_of_turn()
+
+    @classmethod
+    def load(cls, model: str) -> Self:
+        return cls(ModelSource.resolve(model))
+
+    def _render(self, messages: Prompt, add_generation_prompt: bool = True) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=add_generation_prompt, **TEMPLATE_SETTINGS
+            )
+        except TemplateError:  # its message may quote the text
+            raise UserError("The model's chat template refused a prompt. Check `data.system` and the roles.") from None
+
+    def _find_end_of_turn(self) -> int:
+        turns = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply"}]
+        ending = self._render(turns, add_generation_prompt=False).rpartition("Reply")[2]
+        added = self._encoder.get_added_tokens_decoder()
+        found = next((i for i in self._encoder.encode(ending).ids if i in added), self.tokenizer.eos_token_id)
+        if found is None:
+            raise UserError(f"model: the chat template of {self.source.base_name} ends a turn with no special token.")
+        return found
+
+    def prompt_ids(self, prompts: Iterable[Prompt]) -> list[PromptIds]:
+        """The ids of the chat template over each prompt, with the generation prompt."""
+        texts = [self._render(prompt) for prompt in prompts]
+        known = self._instruction
+        if not known.cut or not all(text.startswith(known.text) for text in texts):
+            self._instruction = known = _Instruction(os.path.commonprefix(texts), self._encoder)
+        found = []
+        for text, tail in zip(texts, self._encoder.encode_batch_fast([t[known.cut :] for t in texts]), strict=True):
+            ids = tail.ids
+            if ids[: len(known.overlap)] == known.overlap:
+                found.append(PromptIds(known.ids, np.array(ids[len(known.overlap) :], np.int32)))
+            else:
+                found.append(PromptIds(NO_TOKENS, np.array(self._encoder.encode(text).ids, np.int32)))
+        return found
+
+    def tokenize(self, examples: Sequence[Example]) -> list[TokenizedExample]:
+        prompts = self.prompt_ids(example.prompt for example in examples)
+        texts = [(example.chosen, *example.rejected) for example in examples]
+        encodings = iter(self._encoder.encode_batch([text for own in texts for text in own]))
+        tokenized = []
+        for example, prompt, own in zip(examples, prompts, texts, strict=True):
+            values = [find_values(text) for text in own]
+            answers = tuple(
+                Answer(np.array([*encoding.ids, self.end_of_turn], np.int32), token_roles(found, encoding.offsets))
+                for found, encoding in zip(values, encodings, strict=False)
+            )
+            codes = frozenset(example.chosen[start:stop] for role, start, stop in values[0] if role is Role.CODE)
+            tokenized.append(TokenizedExample(example.id, *prompt, answers, codes))
+        return tokenized

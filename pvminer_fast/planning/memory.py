@@ -1,0 +1,97 @@
+"""One rank's device memory in training, and the micro-batch size and recomputation that it allows. No torch here."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pvminer_fast.planning.shapes import ModelShape
+
+HEAD_SCRATCH = 216 * 2**20
+USABLE_SHARE = 0.9  # of free memory; the rest is for the allocator's gaps and the libraries' workspaces
+WHOLE_WEIGHTS_SHARE = 0.35  # weights that take more of a device than this are sharded
+LARGEST_MICRO_BATCH = 65_536
+SUB_GROUP = 200_000_000  # parameters that the optimizer updates at once
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    """All results are in bytes."""
+
+    shape: ModelShape
+    lora_rank: int | None  # None trains every weight
+    ranks: int = 1
+    width: int = 2  # bytes of a weight or activation
+    shard_weights: bool = False
+    offload: Literal["none", "optimizer", "all"] = "none"
+    fused: bool = True  # the Triton kernels; PyTorch's keep more for backward
+
+    @property
+    def trainable(self) -> int:
+        return self.shape.lora_parameters(self.lora_rank) if self.lora_rank else self.shape.parameters
+
+    def should_shard(self, memory: float) -> bool:
+        return self.ranks > 1 and self.shape.parameters * self.width > WHOLE_WEIGHTS_SHARE * memory
+
+    def weights(self) -> float:
+        """The model's own weights, with those that are gathered at any one time."""
+        shape = self.shape
+        whole = shape.parameters * self.width
+        shard = 0 if self.offload == "all" else whole / self.ranks
+        if self.ranks == 1 and shard:
+            return whole
+        if self.shard_weights:
+            return shard + self.width * (shape.head_parameters + 2 * shape.layer_parameters)
+        return whole if self.lora_rank else whole + shard
+
+    def optimizer(self) -> float:
+        """fp32 master weights, gradients and Adam's moments, and the adapter's working copies."""
+        states = 0 if self.offload != "none" else 16 * self.trainable / self.ranks
+        if self.lora_rank:
+            gathered = 4 * self.trainable * (1 + (self.ranks > 1) / self.ranks)
+            return states + gathered + self.width * self.trainable
+        return states + 4 * self.shape.layer_parameters
+
+    def _layer_activations(self) -> float:
+        """What one token leaves in one layer for backward."""
+        shape = self.shape
+        saved = 4 * shape.hidden + 2 * shape.query_width + 2 * shape.kv_width + 2 * shape.mlp
+        saved += 7 * self.lora_rank if self.lora_rank else shape.mlp
+        if not self.fused:  # the norms' copies, and each run of queries' copy of its ancestors' keys and values
+            saved += 2 * shape.hidden + shape.query_width + 16 * shape.kv_width + (0 if self.lora_rank else shape.mlp)
+        return saved * self.width + 4 * shape.heads
+
+    def activations(self, tokens: int, recomputed: int = 0, rows: int | None = None) -> float:
+        """At the peak of a micro-batch with `rows` scored edges, whose first `recomputed` layers keep only their input."""
+        shape, layer = self.shape, self._layer_activations()
+        kept = max(1, shape.layers - recomputed) * layer + (recomputed + 2) * shape.hidden * self.width
+        in_layer = tokens * (2 * shape.mlp + 2 * shape.hidden) * self.width
+        in_head = (tokens if rows is None else rows) * shape.hidden * (4 + 2 * self.width) + HEAD_SCRATCH
+        gradients = 0 if self.lora_rank else shape.head_parameters * (self.width + 4)
+        return tokens * kept + max(in_layer, in_head) + gradients
+
+    def peak(self, tokens: int, recomputed: int = 0, rows: int | None = None) -> float:
+        return self.weights() + self.optimizer() + self.activations(tokens, recomputed, rows)
+
+    def capacity(self, memory: float, recomputed: int) -> int:
+        """The most tokens that a micro-batch can have, on a device with `memory` free before anything is loaded."""
+        fixed = self.peak(0, recomputed)
+        per_token = (self.peak(LARGEST_MICRO_BATCH, recomputed) - fixed) / LARGEST_MICRO_BATCH
+        room = USABLE_SHARE * memory - fixed - HEAD_SCRATCH
+        return int(min(max(0, room / per_token), LARGEST_MICRO_BATCH))
+
+    def token_budget(self, memory: float, instruction: int, recompute: bool | Literal["auto"] = "auto") -> int:
+        """`tokens_per_micro_batch: auto`.
+
+        Each further micro-batch repeats the instruction, and recomputing adds half to the work. The first is the
+        cheaper when a micro-batch can be three times as long as the instruction.
+        """
+        plain = self.capacity(memory, 0)
+        if recompute is False or (recompute == "auto" and plain >= max(3 * instruction, 2048)):
+            return max(1, plain)
+        return max(1, self.capacity(memory, self.shape.layers))
+
+    def recomputed_layers(self, memory: float, tokens: int, recompute: bool | Literal["auto"] = "auto") -> int:
+        """With `auto`, as few as let the micro-batch fit."""
+        layers = self.shape.layers
+        if recompute != "auto":
+            return layers if recompute else 0
+        return next((count for count in range(layers) if self.capacity(memory, count) >= tokens), layers)
