@@ -104,15 +104,16 @@ class Codebook(Section):
     def sub_codes_of(self, code: str) -> list[str]:
         return list(self.codes[code].sub_codes) or [NO_SUB_CODE]
 
-    def problem(self, triple: Triple, direction: Direction | None) -> str | None:
-        """Why the triple's labels are not allowed, if so. A wrong label may be patient text, and is never quoted."""
+    def allows(self, triple: Triple, direction: Direction | None) -> bool:
+        return triple.code in self.codes_for(direction) and triple.sub_code in self.sub_codes_of(triple.code)
+
+    def problem(self, triple: Triple, direction: Direction | None) -> str:
+        """Why `allows` refuses the triple. A wrong label may be patient text, and is never quoted."""
         if triple.code not in self.codes:
             return f"a Code is not in the codebook. {_hint(triple.code, self.codes)}"
         if triple.sub_code not in (allowed := self.sub_codes_of(triple.code)):
             return f"a Sub-code is missing or not one of {triple.code}'s. {_hint(triple.sub_code, allowed)}"
-        if direction and self.codes[triple.code].direction not in (None, direction):
-            return f"{triple.code} does not apply where TO_PAT_YN is {direction}. Mend the Code or the direction."
-        return None
+        return f"{triple.code} does not apply where TO_PAT_YN is {direction}. Mend the Code or the direction."
 
     def respell(self, triple: Triple) -> Triple:
         """The triple with its labels spelt as the codebook spells them, whatever their case and spacing."""

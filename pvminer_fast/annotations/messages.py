@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,17 @@ class Message:
     group: str = ""
     place: str = ""  # what an error calls it: its id, or else "row 14"
 
+    @property
+    def wording(self) -> str:
+        """What two copies of a message share, whatever their case and spacing."""
+        return " ".join((self.text or self.query).casefold().split())
+
+    def contains(self, span: str) -> bool:
+        return bool(span.strip()) and span in (self.text or self.query)
+
     def as_row(self) -> dict[str, Any]:
         """A row that reads back as this message."""
-        row: dict[str, Any] = {"id": self.id, "TO_PAT_YN": self.direction}
+        row: dict[str, Any] = {"id": self.id, "TO_PAT_YN": self.direction, "group": self.group or None}
         if self.query:
             return row | {"query": self.query, "context": self.text, "answer": serialise(self.triples)}
         return row | {"text": self.text, "annotations": [triple.as_json() for triple in self.triples]}
@@ -48,16 +57,15 @@ def messages_from(
     rows: Iterable[Row], codebook: Codebook | None, *, group_by: str | None = None, strict: bool = True
 ) -> list[Message]:
     messages: dict[object, Message] = {}
-    problems: list[UserError] = []
+    problems: list[tuple[Row, Triple, Direction | None]] = []
     key: object = None
     for row in rows:
         message = _read_row(row, group_by)
         in_sheet = "Code" in row and "annotations" not in row and not message.query
-        if message.id or not in_sheet or message.text.strip():
-            key = message.id or ((message.text.strip(), message.direction) if in_sheet else len(messages))
-        elif key not in messages or not locate(row.text("Span"), messages[key].text):
-            # A spreadsheet saves merged cells as blanks under the first, but then the Span is in the text above.
-            raise row.error("`text` is blank. Fill it in, or remove the row.")
+        if message.id or not in_sheet:
+            key = message.id or len(messages)
+        elif key not in messages or not _continues(messages[key], message, row):
+            key = message.text.strip(), message.direction
         if key not in messages:
             messages[key] = _start(row, message, len(messages) + 1, group_by)
         elif not in_sheet:
@@ -67,14 +75,15 @@ def messages_from(
         if codebook:
             known = messages[key]
             triples = [_tidy(triple, known.text, codebook) for triple in _read_triples(row, in_sheet)]
-            found = (codebook.problem(triple, known.direction) for triple in triples)
-            problems += map(row.error, dict.fromkeys(filter(None, found)) if strict else ())
+            wrong = (triple for triple in triples if strict and not codebook.allows(triple, known.direction))
+            problems += [(row, triple, known.direction) for triple in islice(wrong, 1)]
             # Rows grouped by text may come from several equal messages, whose triples should not pile up.
             new = (triple for triple in triples if row.text("id") or triple not in known.triples)
             messages[key] = replace(known, triples=(*known.triples, *new))
-    if problems:
-        more = [f"... and {len(problems) - _PROBLEMS_SHOWN} more."] if len(problems) > _PROBLEMS_SHOWN else []
-        raise UserError("\n".join([*map(str, problems[:_PROBLEMS_SHOWN]), *more]))
+    if codebook and problems:
+        shown = [str(row.error(codebook.problem(triple, to))) for row, triple, to in problems[:_PROBLEMS_SHOWN]]
+        more = [f"... and {len(problems) - len(shown)} more rows."] if len(problems) > len(shown) else []
+        raise UserError("\n".join(shown + more))
     return list(messages.values())
 
 
@@ -88,7 +97,7 @@ def _read_row(row: Row, group_by: str | None) -> Message:
     except ValueError:
         raise row.error("`TO_PAT_YN` must be Y, N or blank.") from None
     text = row.text("context" if query and "context" in row else "text")
-    group = row.text(group_by).strip() if group_by else ""
+    group = row.text(group_by).strip().casefold() if group_by else ""
     return Message(row.text("id").strip(), text, (), direction, query, group)
 
 
@@ -100,8 +109,15 @@ def _start(row: Row, message: Message, position: int, group_by: str | None) -> M
     return replace(message, id=message.id or f"message {position}", place=message.id or f"row {row.number}")
 
 
+def _continues(above: Message, message: Message, row: Row) -> bool:
+    """Whether a sheet's row without an id belongs to the message above. A CSV file has blanks for merged cells."""
+    if message.direction not in (None, above.direction):
+        return False
+    return message.wording == above.wording if message.wording else bool(locate(row.text("Span"), above.text))
+
+
 def _contradiction(first: Message, later: Message) -> str | None:
-    if later.text.split() not in ([], first.text.split()):
+    if later.wording not in ("", first.wording):
         return "text"
     if later.direction not in (None, first.direction):
         return "TO_PAT_YN"

@@ -28,7 +28,9 @@ class Prompter:
             self._template = environment.from_string(self.source)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"{self._name}, line {error.lineno}: {error.message} Mend the template.") from None
-        self._labels = describe_labels(codebook)
+        # Plain values only: the sandbox would let a template call the codebook's methods.
+        fields = codebook.model_dump() | {"has_directions": codebook.has_directions}
+        self._fixed = {"labels": describe_labels(codebook), "codebook": fields}
         try:
             first, second = (self._render(Message("", text, direction="N")) for text in ("one", "two"))
         except (jinja2.TemplateError, TypeError) as error:
@@ -37,9 +39,7 @@ class Prompter:
             raise UserError(f"{self._name} leaves out the message. Put {{{{ text }}}} at its end.")
 
     def _render(self, message: Message) -> str:
-        return self._template.render(
-            text=message.text.strip(), direction=message.direction or "", labels=self._labels, codebook=self.codebook
-        )
+        return self._template.render(self._fixed, text=message.text.strip(), direction=message.direction or "")
 
     def user_turn(self, message: Message) -> str:
         try:

@@ -174,7 +174,7 @@ def _csv(path: Path) -> Records:
     headers = [(len(cells), mark) for line in top for mark in ",;\t|" if _is_header(cells := _cut(line, mark))]
     if not headers:
         raise _no_header(path)
-    reader = csv.reader(stream, delimiter=max(headers[:4], key=lambda header: header[0])[1])
+    reader = csv.reader(stream, delimiter=max(headers[:4], key=lambda header: header[0])[1], strict=True)
     try:
         yield from _grid(path, reader)
     except csv.Error as error:

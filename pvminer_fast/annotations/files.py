@@ -1,0 +1,65 @@
+"""The stages that need no model, from file to file. Each is also a command."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.annotations.confusions import Confusions, count_confusions
+from pvminer_fast.annotations.messages import read_messages
+from pvminer_fast.annotations.metrics import Evaluation, score
+from pvminer_fast.annotations.outputs import check_output, write_rows, write_text
+from pvminer_fast.annotations.pairs import KINDS, PairBuilder
+from pvminer_fast.annotations.predictions import read_replies
+from pvminer_fast.annotations.prompts import Prompter
+from pvminer_fast.annotations.triples import parse_output
+from pvminer_fast.errors import UserError
+
+
+def evaluate(
+    gold: Path, predictions: Path, codebook: Codebook, *, baseline: Path | None = None, group_by: str | None = None
+) -> Evaluation:
+    """Score predictions, alone or against a baseline's. Gold labels outside the codebook are counted, not refused."""
+    messages = read_messages(gold, codebook, group_by=group_by, strict=False)
+    others = read_replies(baseline, messages) if baseline else None
+    return score(messages, read_replies(predictions, messages), codebook, others)
+
+
+def write_confusions(gold: Path, predictions: Path, codebook: Codebook, output: Path) -> Confusions:
+    check_output(output, "sub_code", [gold, predictions])
+    messages = read_messages(gold, codebook)
+    replies = read_replies(predictions, messages)
+    answers = ((one.triples, parse_output(reply.output).triples) for one, reply in zip(messages, replies, strict=True))
+    confusions = count_confusions(answers, codebook)
+    write_text(output, confusions.model_dump_json(indent=1) + "\n")
+    return confusions
+
+
+def write_pairs(
+    data: Path,
+    prompter: Prompter,
+    output: Path,
+    *,
+    confusions: Path | None = None,
+    kinds: Collection[str] = KINDS,
+    seed: int = 0,
+) -> Counter[str]:
+    """Write a row for each rejected answer, and return how many there are of each kind."""
+    check_output(output, "rejected", [data, confusions])
+    if unknown := set(kinds) - set(KINDS):
+        raise UserError(f"`{unknown.pop()}` is not a kind of pair. Use {', '.join(KINDS)}.")
+    codebook = prompter.codebook
+    builder = PairBuilder(codebook, Confusions.load(confusions, codebook) if confusions else None, kinds, seed)
+    messages, counts = read_messages(data, codebook), Counter[str]()
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for message in messages:
+            for row in builder.rows(message, prompter):
+                counts[row["kind"]] += 1
+                yield row
+        if not counts:
+            raise UserError(f"No message of {data} allows a pair of these kinds: {', '.join(kinds)}. Allow more.")
+
+    write_rows(output, rows())
+    return counts

@@ -1,0 +1,104 @@
+import os
+
+import pytest
+
+from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.annotations.examples import read_examples
+from pvminer_fast.annotations.messages import Message
+from pvminer_fast.annotations.prompts import Prompter
+from pvminer_fast.config import load_config
+from pvminer_fast.errors import UserError
+from tests.annotations.support import write_jsonl
+
+BOOK = Codebook.load("pv-miner")
+
+
+def load(tmp_path, text):
+    (tmp_path / "book.yaml").write_text(text)
+    return Codebook.load(tmp_path / "book.yaml")
+
+
+def examples(path, *overrides):
+    return list(read_examples(path, load_config("demo", overrides)))
+
+
+def test_short_forms_of_a_codebook(tmp_path):
+    book = load(tmp_path, "codes:\n  A: Only a description.\n  B:\n  C: {direction: yes, sub_codes: [x, 2, y: Why.]}\n")
+    assert [book.sub_codes_of(code) for code in "ABC"] == [["None"], ["None"], ["x", "2", "y"]]
+    assert [book.codes_for(direction) for direction in ("Y", "N", None)] == [[*"ABC"], [*"AB"], [*"ABC"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("codes: {A: {subcodes: [x]}}", "Did you mean `sub_codes`"),
+        ("codes: {A: {sub_codes: [yes, no]}}", "in quotes"),
+        ("codes: {A: {direction: both}}", "Y or N"),
+        ("codes: {Sub code: a, sub_code: b}", "differ only in case"),
+        ("codes: {}", "at least 1"),
+        ("codes: !!python/object/apply:os.getcwd []", "Mend the YAML"),
+    ],
+)
+def test_a_bad_codebook_is_refused(tmp_path, text, cause):
+    with pytest.raises(UserError, match=cause):
+        load(tmp_path, text)
+
+
+def test_the_prompt_names_every_label_and_puts_what_varies_last():
+    prompts = [Prompter(BOOK).user_turn(Message("", "{{ 1 }} hi", direction=direction)) for direction in "YN"]
+    instruction = os.path.commonprefix(prompts)  # noqa: RUF071
+    assert [prompt.removeprefix(instruction) for prompt in prompts] == [f"{d}\nMessage:\n{{{{ 1 }}}} hi" for d in "YN"]
+    assert all(label in instruction for label in (*BOOK.codes, *BOOK.sub_codes, "PartnershipProvider (Y only)"))
+
+
+def test_a_template_is_a_file_or_its_own_text(tmp_path):
+    source = "{{ codebook.codes | length }} {{ direction }}: {{ text }}"
+    (tmp_path / "prompt.txt").write_text(source + "\n", encoding="utf-8-sig")
+    for template in (source, str(tmp_path / "prompt.txt")):
+        chat = Prompter(BOOK, template, "Be brief.").chat(Message("", "hi", direction="Y"))
+        assert chat == ({"role": "system", "content": "Be brief."}, {"role": "user", "content": "8 Y: hi"})
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("Label {text}", "leaves out the message"),
+        ("{{ message }}", "'message' is undefined"),
+        ("{{ text", "line 1"),
+        ("{{ text.__class__.__mro__ }}", "unsafe"),
+        ("{{ codebook.load('pv-miner') }}{{ text }}", "no attribute 'load'"),
+        ("absent.jinja", "No such file"),
+    ],
+)
+def test_a_bad_template_is_refused(template, cause):
+    with pytest.raises(UserError, match=cause):
+        Prompter(BOOK, template)
+
+
+def test_pairs_with_one_prompt_and_chosen_answer_form_an_example_and_stay_as_written(tmp_path):
+    user, chosen = {"role": "user", "content": "q"}, {"role": "assistant", "content": ' {"a":  1}\n'}
+    rows = [
+        {"prompt": "q", "chosen": chosen["content"], "rejected": "one "},
+        {"prompt": "other", "chosen": "x", "rejected": "y", "id": 5},
+        {"prompt": [user], "chosen": [chosen], "rejected": [{"content": "two", "role": "assistant"}]},
+        {"chosen": [user, chosen], "rejected": [user, {"role": "assistant", "content": "three"}]},
+    ]
+    first, second = examples(write_jsonl(tmp_path / "a.jsonl", rows), "data.system=Be brief.")
+    assert (first.id, first.chosen, first.rejected) == ("row 1", chosen["content"], ("one ", "two", "three"))
+    assert first.prompt == ({"role": "system", "content": "Be brief."}, user)
+    assert (second.id, second.rejected) == ("5", ("y",))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"rejected": "a"}, "the same"), ({"prompt": ""}, "user's turn"), ({"rejected": None}, "`rejected`")],
+)
+def test_a_bad_pair_is_refused(tmp_path, change, cause):
+    with pytest.raises(UserError, match=f"row 1: .*{cause}"):
+        examples(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "q", "chosen": "a", "rejected": "b"} | change]))
+
+
+def test_annotated_messages_get_rejected_answers_only_for_preference_training():
+    assert {len(one.rejected) for one in examples("sample", "objective.name=sft")} == {0}
+    assert {len(one.rejected) for one in examples("sample", "pairs.kinds=[missing]")} == {1}
+    assert {len(one.rejected) for one in examples("sample")} == {1, 2, 3}

@@ -1,0 +1,178 @@
+import csv
+import io
+import json
+
+import openpyxl
+import pytest
+
+from pvminer_fast.annotations import tables
+from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.annotations.messages import read_messages
+from pvminer_fast.errors import UserError
+from tests.annotations.support import MARKER, answer, triple, write_jsonl
+
+BOOK = Codebook.load("pv-miner")
+TEXT = 'Hi; I can\u2019t pay, the caf\u00e9 "closed".\nSorry'
+TRIPLES = (("SDOH", "EconomicStability", "I can\u2019t pay"), ("SocioEmotionalBehaviour", "None", "Sorry"))
+CLEAN = [("7", TEXT, TRIPLES, "N"), ("8", "NA", (), "Y")]
+ROWS = [{"id": i, "text": t, "annotations": [triple(*one) for one in a], "TO_PAT_YN": d} for i, t, a, d in CLEAN]
+HEADER = ["id", "text", "TO_PAT_YN", "Code", "Sub-code", "Span"]
+SHEET = [HEADER, *([7, TEXT, "N", *one] for one in TRIPLES), [8, "NA", "Y", None, None, None]]
+UNTIDY = [
+    ["Coding round 2, final"],
+    [],
+    [" ID", "Text ", "to pat yn", "CODE", "sub_code", "span", "notes"],
+    [7.0, TEXT, "no", " sdoh", "economic stability", "i can't  pay ", "unsure"],
+    [None, None, None, "SocioEmotionalBehaviour", "NA", "Sorry"],
+    [None] * 6,
+    [8.0, "NA", "y", "None", None, None],
+]
+
+
+def read(path, **options):
+    return [(one.id, one.text, one.triples, one.direction) for one in read_messages(path, BOOK, **options)]
+
+
+def write_csv(path, lines, encoding="utf-8", delimiter=","):
+    text = io.StringIO()
+    whole = [[int(cell) if isinstance(cell, float) else cell for cell in line] for line in lines]
+    csv.writer(text, delimiter=delimiter).writerows(whole)
+    path.write_bytes(text.getvalue().encode(encoding))
+    return path
+
+
+def workbook(lines):
+    book = openpyxl.Workbook()
+    for line in lines:
+        book.active.append(line)
+    return book
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize("lines", [SHEET, UNTIDY], ids=["clean", "untidy"])
+def test_a_sheet_as_csv(tmp_path, lines, encoding, delimiter):
+    assert read(write_csv(tmp_path / "a.csv", lines, encoding, delimiter)) == CLEAN
+
+
+@pytest.mark.parametrize("lines", [SHEET, UNTIDY], ids=["clean", "untidy"])
+def test_a_sheet_as_xlsx_behind_a_page_of_notes(tmp_path, lines):
+    book = workbook(lines)
+    book.create_sheet("Notes", 0).append(["How we coded"])
+    book.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx") == CLEAN
+
+
+def test_merged_cells_hold_for_every_row_that_they_cover(tmp_path):
+    lines = [HEADER[1:], ["Hi. Bye.", "N", "PartnershipPatient", "salutation", "Hi."], [*[None] * 3, "signoff", "Bye."]]
+    book = workbook(lines)
+    for cells in ("A2:A3", "C2:C3"):
+        book.active.merge_cells(cells)
+    book.save(tmp_path / "a.xlsx")
+    both = (("PartnershipPatient", "salutation", "Hi."), ("PartnershipPatient", "signoff", "Bye."))
+    assert read(tmp_path / "a.xlsx") == [("message 1", "Hi. Bye.", both, "N")]
+
+
+def test_annotated_text_in_every_file_type(tmp_path):
+    import datasets
+
+    (tmp_path / "a.json").write_text(json.dumps(ROWS, indent=2), encoding="utf-16")
+    write_csv(
+        tmp_path / "a.csv",
+        [ROWS[0], *((row | {"annotations": json.dumps(row["annotations"])}).values() for row in ROWS)],
+    )
+    write_jsonl(tmp_path / "a.jsonl", ROWS)
+    datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "a.parquet")
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
+    assert [read(path) for path in tmp_path.iterdir()] == [CLEAN] * 5
+
+
+def test_the_authors_layout_keeps_its_prompt_and_direction(tmp_path):
+    query = f"TO_PAT_YN: Y means provider.\nTO_PAT_YN: N (patient)\n{TEXT}"
+    path = write_jsonl(tmp_path / "a.jsonl", [{"id": 7, "query": query, "answer": answer(*TRIPLES), "context": TEXT}])
+    assert read(path) == CLEAN[:1]
+    assert read_messages(path, BOOK)[0].query == query
+
+
+@pytest.mark.parametrize(
+    "text", ["\U0001f60a\U0001f64f\U0001f48a" * 9, "\u6211\u5f88\u75db ok", "\u00c3\u00a9 \u00b5g", "a\u2028b"]
+)
+def test_utf8_is_never_taken_for_another_encoding(tmp_path, text):
+    (tmp_path / "a.jsonl").write_bytes(json.dumps({"text": text}, ensure_ascii=False).encode())
+    assert read_messages(tmp_path / "a.jsonl", None)[0].text == text
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"annotations": [triple(MARKER, "None", "x")]}, "Code is not in the codebook"),
+        ({"annotations": [triple("SDOH", "EconomicStabilty", MARKER)]}, "Did you mean EconomicStability"),
+        ({"annotations": [triple("SDOH", "", MARKER)]}, "Sub-code is missing"),
+        ({"annotations": [triple("CareCoordinationPatient", "", MARKER)]}, "TO_PAT_YN is Y"),
+        ({"annotations": [triple("SDOH", "EconomicStability", "")]}, "no `Span`"),
+        ({"annotations": MARKER}, "not valid JSON"),
+        ({"annotations": None}, r"Write \[\]"),
+        ({"annotations": [MARKER]}, "must be an object"),
+        ({"TO_PAT_YN": MARKER}, "Y, N or blank"),
+        ({"id": "7"}, "same `id`"),
+        ({"text": " "}, "blank"),
+        ({"text": [MARKER]}, "must be text"),
+        ({"text": MARKER + "\ud83d"}, "half of a character"),
+        ({"text": MARKER * 100_000}, "1,000,000 characters"),
+    ],
+)
+def test_a_bad_row_is_named_and_never_quoted(tmp_path, change, cause):
+    path = write_jsonl(tmp_path / "a.jsonl", [ROWS[0], ROWS[1] | {"text": MARKER} | change])
+    with pytest.raises(UserError, match=rf"a\.jsonl, row 2: .*{cause}") as caught:
+        read(path)
+    assert "Zebulon" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", f'\n\n{{"text": "{MARKER}', "row 3: not valid JSON"),
+        ("a.jsonl", "[" * 100_000, "row 1: nested too deeply"),
+        ("a.jsonl", '{"text": "a", "format_version": 2}', "format version 2"),
+        ("a.jsonl", "", "no rows"),
+        ("a.csv", f"message\n{MARKER}", "no header"),
+        ("a.csv", "text,Text\na,b", "two columns"),
+        ("a.csv", f"text,Code,Span\n{MARKER}, and more,SDOH,x", "row 2: more cells than headers"),
+        ("a.csv", f'text,Code,Span\n"{MARKER},,\nNext message,,\n', "never closed"),
+        ("a.csv", f"id,text,Code,Span\n1,{MARKER},,\n1,Other,,", "row 3: `text` differs"),
+        ("a.csv", f"text,Code,Span\n{MARKER},,\n,SocioEmotionalBehaviour,Sorry", "row 3: `text` is blank"),
+        ("a.xlsx", MARKER, "cannot be opened"),
+        ("a.parquet", MARKER, "cannot be opened"),
+        ("a.xls", MARKER, "unknown file type"),
+    ],
+    ids=range(13),
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, cause):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UserError, match=cause) as caught:
+        read(tmp_path / name)
+    assert "Zebulon" not in str(caught.value)
+
+
+@pytest.mark.parametrize("limit", ["MAX_FILE_BYTES", "MAX_WORKBOOK_BYTES"])
+def test_a_file_past_a_size_limit_is_refused(tmp_path, monkeypatch, limit):
+    workbook(SHEET).save(tmp_path / "a.xlsx")
+    monkeypatch.setattr(tables, limit, 1000)
+    with pytest.raises(UserError, match=r"than 0 [GM]iB"):
+        read(tmp_path / "a.xlsx")
+
+
+def test_two_sheets_of_data_are_ambiguous(tmp_path):
+    book = workbook(SHEET)
+    book.copy_worksheet(book.active)
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(UserError, match="2 sheets"):
+        read(tmp_path / "a.xlsx")
+
+
+def test_the_sample_covers_the_codebook_with_verbatim_spans():
+    messages = read_messages("sample", BOOK)
+    assert {one[:2] for message in messages for one in message.triples} == {
+        (code, sub_code) for code in BOOK.codes for sub_code in BOOK.sub_codes_of(code)
+    }
+    assert all(one.span in message.text for message in messages for one in message.triples)
