@@ -1,5 +1,6 @@
 """The `pvminer-fast` command."""
 
+import logging
 import sys
 
 import typer
@@ -18,6 +19,9 @@ for group in (training, method, plan):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    log = logging.getLogger("pvminer_fast")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
     try:
         app(arguments, prog_name="pvminer-fast")
     except UserError as error:

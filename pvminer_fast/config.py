@@ -12,6 +12,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -119,6 +120,18 @@ class TrainingConfig(Section):
     reference_cache: UserPath | None = None
 
 
+_DEEPSPEED_KEYS_WE_SET = {
+    "train_batch_size": "examples_per_step",
+    "train_micro_batch_size_per_gpu": "tokens_per_micro_batch",
+    "gradient_accumulation_steps": "examples_per_step",
+    "managed_gradient_accumulation": "examples_per_step",
+    "optimizer": "learning_rate",
+    "scheduler": "warmup_ratio",
+    "fp16": "precision",
+    "bf16": "precision",
+}
+
+
 class Config(Section):
     version: Literal[1] = 1
     model: str
@@ -139,6 +152,16 @@ class Config(Section):
     def _check_sft_keys(self) -> Self:
         _ = self.sft_training
         return self
+
+    @field_validator("deepspeed")
+    @classmethod
+    def _check_deepspeed_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
+        for key in values.keys() & _DEEPSPEED_KEYS_WE_SET.keys():
+            raise ValueError(f"`{key}` cannot be set here. Use `training.{_DEEPSPEED_KEYS_WE_SET[key]}`.")
+        zero = values.get("zero_optimization", {})
+        if not isinstance(zero, dict) or zero.get("stage", 3) != 3:
+            raise ValueError("`zero_optimization` must be a section, and its `stage` can only be 3.")
+        return values
 
     @property
     def sft_training(self) -> TrainingConfig:

@@ -121,7 +121,7 @@ class ChatTokenizer:
         texts = [self._render(prompt) for prompt in prompts]
         known = self._instruction
         if not known.cut or not all(text.startswith(known.text) for text in texts):
-            self._instruction = known = _Instruction(os.path.commonprefix(texts), self._encoder)
+            self._instruction = known = _Instruction(os.path.commonprefix(texts), self._encoder)  # noqa: RUF071
         found = []
         for text, tail in zip(texts, self._encoder.encode_batch_fast([t[known.cut :] for t in texts]), strict=True):
             ids = tail.ids

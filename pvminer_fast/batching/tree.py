@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -26,7 +27,7 @@ def sort_sequences(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int
     """An order that keeps common starts together, and how much each in that order shares with the one before."""
     keys = [sequence.astype(np.int32, copy=False).tobytes() for sequence in sequences]
     order = sorted(range(len(sequences)), key=keys.__getitem__)
-    return order, [0, *(common_length(sequences[a], sequences[b]) for a, b in zip(order, order[1:], strict=False))]
+    return order, [0, *(common_length(sequences[a], sequences[b]) for a, b in pairwise(order))]
 
 
 def build_tree(sequences: Sequence[np.ndarray]) -> PrefixTree:

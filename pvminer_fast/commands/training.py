@@ -1,3 +1,53 @@
+"""`train` and `doctor`."""
+
+import os
+from typing import Annotated
+
 import typer
 
+from pvminer_fast.commands.options import ConfigFile, Overrides
+from pvminer_fast.config import load_config
+from pvminer_fast.versions import versions
+
 app = typer.Typer()
+
+
+def _interpret_without_a_gpu() -> None:
+    """Triton reads the variable when it is first imported."""
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+@app.command()
+def train(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,  # deepspeed adds it
+) -> None:
+    """Train a model, or resume where the same command stopped."""
+    from pvminer_fast import training
+
+    settings = load_config(config, overrides or ())
+    if settings.training.kernels == "triton":
+        _interpret_without_a_gpu()
+    training.train(settings)
+
+
+@app.command()
+def doctor() -> None:
+    """Print the versions, and check each kernel against its reference."""
+    for name, version in versions().items():
+        print(f"{name:<22}{version}")
+    _interpret_without_a_gpu()
+    from pvminer_fast.training.doctor import describe_device, diagnose
+
+    print(f"{'device':<22}{describe_device()}\n")
+    healthy = True
+    for name, needed, passed, seen in diagnose():
+        print(f"{name:<26}{'ok' if passed else 'FAILED' if needed else 'unused':<8}{seen}", flush=True)
+        healthy &= passed or not needed
+    if not healthy:
+        print("\nTraining will refuse these kernels. Set `training.kernels: torch`, and please report this output.")
+        raise typer.Exit(1)

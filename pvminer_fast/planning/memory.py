@@ -46,8 +46,7 @@ class MemoryModel:
         """fp32 master weights, gradients and Adam's moments, and the adapter's working copies."""
         states = 0 if self.offload != "none" else 16 * self.trainable / self.ranks
         if self.lora_rank:
-            gathered = 4 * self.trainable * (1 + (self.ranks > 1) / self.ranks)
-            return states + gathered + self.width * self.trainable
+            return states + self.width * self.trainable * (2 + (self.ranks > 1) / self.ranks)
         return states + 4 * self.shape.layer_parameters
 
     def _layer_activations(self) -> float:
@@ -60,7 +59,7 @@ class MemoryModel:
         return saved * self.width + 4 * shape.heads
 
     def activations(self, tokens: int, recomputed: int = 0, rows: int | None = None) -> float:
-        """At the peak of a micro-batch with `rows` scored edges, whose first `recomputed` layers keep only their input."""
+        """At the peak of a micro-batch with `rows` scored edges. The `recomputed` layers keep only their input."""
         shape, layer = self.shape, self._layer_activations()
         kept = max(1, shape.layers - recomputed) * layer + (recomputed + 2) * shape.hidden * self.width
         in_layer = tokens * (2 * shape.mlp + 2 * shape.hidden) * self.width

@@ -1,1 +1,32 @@
 """Model assembly, the ZeRO-3 engine, the reference cache, the loop and checkpoints."""
+
+import os
+from pathlib import Path
+
+from pvminer_fast.config import Config
+
+
+def train(config: Config) -> Path:
+    """Train, or resume, as `config` says, and return the folder of the adapter or model. Call it on every rank."""
+    # Micro-batches differ in length, which would fragment fixed segments.
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+    # The slow imports wait, so that a mistake in the data is reported first.
+    from pvminer_fast.annotations.examples import read_examples
+
+    paths = config.data.train, config.data.validation
+    rows = [read_examples(path, config) if path else None for path in paths]
+
+    from pvminer_fast.batching.dataset import prepare_examples
+    from pvminer_fast.batching.tokens import ChatTokenizer
+
+    tokenizer = ChatTokenizer.load(config.model)
+    tokenizer.source.check_trainable()
+    examples, validation = (
+        [] if own is None else prepare_examples(own, config, tokenizer, str(path))
+        for path, own in zip(paths, rows, strict=True)
+    )
+
+    from pvminer_fast.training.job import run_job
+
+    return run_job(config, tokenizer, examples, validation)

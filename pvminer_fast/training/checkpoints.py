@@ -1,0 +1,103 @@
+"""Checkpoints, and the trained adapter or model.
+
+A checkpoint has a safetensors file for each trained parameter: its fp32 weight and Adam's two moments, whole and
+flattened. So it holds no frozen weight and no code, and opens on any number of ranks.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from pvminer_fast.batching.tokens import ChatTokenizer
+from pvminer_fast.storage import atomic, check_version, partial_path, publish, remove
+from pvminer_fast.training import ranks
+from pvminer_fast.training.engine import MOMENTS
+from pvminer_fast.training.trainer import Trainer
+
+VERSION = 1
+PARTS = ("weight", *MOMENTS)
+STATE_FILE = "checkpoint.json"
+
+
+def _is_complete(checkpoint: Path) -> bool:
+    try:
+        state = json.loads((checkpoint / STATE_FILE).read_bytes())
+        check_version(checkpoint, state["version"], VERSION)
+        for name in state["parameters"]:
+            with safe_open(checkpoint / f"{name}.safetensors", "pt"):  # checks the file's length against its header
+                pass
+    except (FileNotFoundError, ValueError, SafetensorError):
+        return False
+    return True
+
+
+def complete_checkpoints(folder: Path) -> list[Path]:
+    """The oldest first."""
+    return [checkpoint for checkpoint in sorted(folder.glob("step-*")) if _is_complete(checkpoint)]
+
+
+def save_checkpoint(trainer: Trainer, folder: Path) -> None:
+    checkpoint = folder / f"step-{trainer.done:08d}"
+    partial, engine = partial_path(checkpoint), trainer.engine
+
+    def start() -> None:
+        for leftover in folder.glob(partial_path(folder / "step-*").name):
+            remove(leftover)
+        partial.mkdir(parents=True)
+
+    def finish() -> None:
+        state = {"version": VERSION, "step": trainer.done, "parameters": list(engine.parameters)}
+        (partial / STATE_FILE).write_text(json.dumps(state))
+        publish(checkpoint)
+        for old in complete_checkpoints(folder)[: -trainer.config.training.keep_checkpoints]:
+            remove(old)
+
+    ranks.on_first(start)
+    for index, name in enumerate(engine.parameters):
+        tensors = {part: engine.whole(name, part).flatten() for part in PARTS}
+        if index % ranks.count() == ranks.rank():
+            save_file(tensors, partial / f"{name}.safetensors")
+    dist.barrier()
+    ranks.on_first(finish)
+
+
+def load_checkpoint(trainer: Trainer, checkpoint: Path) -> None:
+    """The order of examples and the learning rate follow from the step, and training draws no random numbers."""
+    trainer.done = json.loads((checkpoint / STATE_FILE).read_bytes())["step"]
+    trainer.engine.start_adam(trainer.done)
+    for name in trainer.engine.parameters:
+        with safe_open(checkpoint / f"{name}.safetensors", "pt") as file:
+            for part in PARTS:
+                trainer.engine.assign(name, file.get_slice(part), part)
+
+
+def save_output(trainer: Trainer, folder: Path, tokenizer: ChatTokenizer) -> None:
+    """A PEFT adapter in fp32, or a transformers model in the training precision, with the tokenizer."""
+    layout, state = trainer.setup.adapter, {}
+    for name in trainer.engine.parameters:
+        weight = trainer.engine.whole(name)
+        if ranks.rank() == 0:
+            state[name] = weight.to("cpu", weight.dtype if layout else trainer.setup.dtype)
+
+    def write() -> None:
+        with atomic(folder) as partial:
+            if layout:
+                layout.save(state["adapter"], partial, tokenizer.source.base_name)
+            else:
+                _save_model(trainer.model, state, partial)
+            tokenizer.tokenizer.save_pretrained(partial)
+
+    ranks.on_first(write)
+
+
+def _save_model(model: Any, state: dict[str, Any], folder: Path) -> None:
+    """`save_pretrained` would wait for the other ranks, and record our attention function in the config."""
+    from huggingface_hub import save_torch_state_dict
+
+    model.config.save_pretrained(folder)
+    model.generation_config.to_json_file(folder / "generation_config.json")
+    save_torch_state_dict(state, folder, metadata={"format": "pt"})

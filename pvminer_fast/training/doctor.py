@@ -1,0 +1,34 @@
+"""The start-up probes on their own, at the shapes of a real model."""
+
+from collections.abc import Iterator
+
+import torch
+
+from pvminer_fast.planning.shapes import MODELS, ModelShape
+from pvminer_fast.training import ranks
+from pvminer_fast.training.adapter import DEFAULT_RANK
+from pvminer_fast.training.job_setup import choose_dtype
+from pvminer_fast.training.kernel_choice import Kernels, checks, run_check, trunk_checks
+from pvminer_kernels.probe import Probe
+
+_FOR_THE_INTERPRETER = ModelShape(1, 96, 160, 2, 1, 32, 300, tied=True, qkv_bias=False)
+
+
+def describe_device() -> str:
+    if ranks.device().type == "cpu":
+        return "CPU; the Triton kernels are checked in the interpreter, and training uses PyTorch's"
+    major, minor = torch.cuda.get_device_capability()
+    cuda = f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
+    return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()} (sm{major}{minor}), {cuda}"
+
+
+def diagnose() -> Iterator[tuple[str, bool, bool, str]]:
+    """For each kernel: its name, whether training needs it, whether it passed, and what was seen."""
+    device = ranks.device()
+    probe = Probe(device, choose_dtype("auto", device, "triton"))
+    shape = MODELS["qwen2.5-1.5b"] if device.type == "cuda" else _FOR_THE_INTERPRETER
+    kernels = Kernels("triton", "triton", "triton")
+    for name, check in (checks(kernels, probe, shape, DEFAULT_RANK) | checks(kernels, probe, shape, None)).items():
+        yield name, True, *run_check(check)
+    for trunk, check in trunk_checks(probe, shape).items():
+        yield f"{trunk.name} on the trunk", False, *run_check(check)

@@ -1,0 +1,115 @@
+"""A training job from start to end: checks, reference pass, steps, checkpoints and the result."""
+
+import logging
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import transformers
+from tqdm import tqdm
+
+from pvminer_fast.batching.steps import Examples, steps_per_epoch, token_saving
+from pvminer_fast.batching.tokens import ChatTokenizer
+from pvminer_fast.config import Config
+from pvminer_fast.training import ranks
+from pvminer_fast.training.checkpoints import load_checkpoint, save_checkpoint, save_output
+from pvminer_fast.training.job_setup import Setup
+from pvminer_fast.training.metrics_log import MetricsLog
+from pvminer_fast.training.model import load_model
+from pvminer_fast.training.output_dir import OutputDir, run_identity
+from pvminer_fast.training.reference import ReferenceCache, model_fingerprint
+from pvminer_fast.training.stopping import Stopped, StopSignal
+from pvminer_fast.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def run_job(config: Config, tokenizer: ChatTokenizer, examples: Examples, validation: Examples) -> Path:
+    output, source = OutputDir(config), tokenizer.source
+    transformers.logging.disable_progress_bar()
+    with ranks.process_group(), output.locked(), StopSignal() as stop:
+        if ranks.rank():
+            logging.getLogger("pvminer_fast").setLevel(logging.ERROR)
+        setup = Setup.resolve(config, source.config, source.adapter_config)
+        layout, precision = setup.adapter, {2: "bf16", 4: "fp32"}[setup.dtype.itemsize]
+        adapter = layout.load(source.adapter) if layout and source.adapter else None
+        fingerprint = model_fingerprint(source)
+        resolved = {"training.precision": precision, "lora": layout and f"rank {layout.rank}, alpha {layout.alpha:g}"}
+        progress = ranks.on_first(lambda: output.claim(run_identity(config, examples, fingerprint, resolved)))
+        if progress == output.result:
+            log.info("Already trained: %s", output.result)
+            return output.result
+
+        trainer = Trainer(setup, load_model(source, setup), examples, validation, adapter)
+        with closing(trainer.engine):
+            _describe(trainer, precision)
+            cache_folder = config.training.reference_cache or output.path / "reference"
+            _score_reference(trainer, ReferenceCache(cache_folder, fingerprint, precision), stop)
+            if progress:  # only now, as the reference is the model before any step
+                load_checkpoint(trainer, progress)
+                log.info("Resuming after step %d.", trainer.done)
+            _train(trainer, output, stop)
+            save_output(trainer, output.result, tokenizer)
+        log.info("Saved %s", output.result)
+    return output.result
+
+
+def _describe(trainer: Trainer, precision: str) -> None:
+    setup = trainer.setup
+    weights = "sharded" if setup.shards_weights else "whole on each rank"
+    log.info("%d rank(s) on %s in %s; weights %s.", ranks.count(), setup.device.type, precision, weights)
+    log.info("Kernels: %s.", setup.kernels.describe(setup.device))
+    log.info(
+        "%d examples, %d steps, up to %d tokens a micro-batch.", len(trainer.examples), trainer.total, trainer.budget
+    )
+    saving = token_saving(trainer.examples, trainer.config, ranks.count(), trainer.budget)
+    log.info("A step computes %.0f tokens in place of %.0f: %.1fx fewer.", *saving[::-1], saving.ratio)
+
+
+def _bar(name: str, unit: str, total: int, done: int = 0) -> tqdm:
+    return tqdm(desc=name, unit=unit, total=total, initial=done, disable=ranks.rank() > 0, mininterval=1)
+
+
+def _score_reference(trainer: Trainer, cache: ReferenceCache, stop: StopSignal) -> None:
+    with ExitStack() as stack:
+        bar = None
+
+        def report(scored: int, total: int) -> None:
+            nonlocal bar
+            bar = stack.enter_context(_bar("Reference", "example", total)) if bar is None else bar
+            bar.update(scored - bar.n)
+            if stop.on_any_rank():
+                raise Stopped("in the reference pass")
+
+        trainer.score_reference(cache, report)
+
+
+def _train(trainer: Trainer, output: OutputDir, stop: StopSignal) -> None:
+    training = trainer.config.training
+    validate_every = training.validate_every or steps_per_epoch(len(trainer.examples), training)
+    with ExitStack() as stack:
+        names = ["metrics", "validation"] if trainer.validation else ["metrics"]
+        logs = {
+            name: stack.enter_context(closing(MetricsLog(output.path, name, trainer.done)))
+            for name in (names if ranks.rank() == 0 else [])
+        }
+
+        def record(name: str, figures: dict[str, float]) -> None:
+            if name in logs:
+                logs[name].write(figures)
+
+        if trainer.validation and trainer.done == 0:
+            record("validation", trainer.validate())
+        bar = stack.enter_context(_bar("Training", "step", trainer.total, trainer.done))
+        for step in trainer.steps():
+            figures = trainer.step(step)
+            record("metrics", figures)
+            bar.set_postfix(loss=f"{figures['loss']:.4f}", refresh=False)
+            bar.update()
+            last = trainer.done == trainer.total
+            if trainer.validation and (last or trainer.done % validate_every == 0):
+                record("validation", trainer.validate())
+            stopping = not last and stop.on_any_rank()
+            if stopping or trainer.done % training.save_every == 0:
+                save_checkpoint(trainer, output.checkpoints)
+            if stopping:
+                raise Stopped(f"after step {trainer.done}")

@@ -1,0 +1,101 @@
+"""The `auto` settings, resolved for this hardware before any weights load."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from typing import Any, Self
+
+import psutil
+import torch
+
+from pvminer_fast.config import Config
+from pvminer_fast.planning.memory import MemoryModel
+from pvminer_fast.planning.shapes import ModelShape
+from pvminer_fast.training import ranks
+from pvminer_fast.training.adapter import AdapterLayout
+from pvminer_fast.training.kernel_choice import Kernels, choose_kernels
+from pvminer_kernels.probe import Probe
+
+
+def choose_dtype(precision: str, device: torch.device, kernels: str = "auto") -> torch.dtype:
+    """`auto` is bf16 where the hardware has instructions for it; without them it is several times slower than fp32."""
+    if precision != "auto":
+        return torch.bfloat16 if precision == "bf16" else torch.float32
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = kernels != "triton" and torch.cpu._is_avx512_bf16_supported()  # the interpreter has no bf16
+    return torch.bfloat16 if native else torch.float32
+
+
+def _free_memory(device: torch.device) -> float:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return torch.cuda.mem_get_info()[0] + cached
+    return 0.5 * psutil.virtual_memory().available / int(os.environ.get("LOCAL_SIZE", ranks.count()))
+
+
+def _shards_weights(config: Config, whole: MemoryModel, memory: float) -> bool:
+    if config.training.offload == "all":
+        return True
+    if config.training.shard_weights != "auto":
+        return config.training.shard_weights
+    tuned = any(key.startswith(("stage3_", "offload_param")) for key in config.deepspeed.get("zero_optimization", {}))
+    return tuned or whole.should_shard(memory)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The same on every rank."""
+
+    config: Config
+    device: torch.device
+    dtype: torch.dtype
+    kernels: Kernels
+    adapter: AdapterLayout | None
+    memory_model: MemoryModel
+    free_memory: float
+
+    @classmethod
+    def resolve(
+        cls,
+        config: Config,
+        model_config: Any,
+        adapter_config: dict[str, Any] | None = None,
+        kernels: Kernels | None = None,
+    ) -> Self:
+        """`model_config` is the transformers config. `kernels`, if given, are used without a probe."""
+        training, device = config.training, ranks.device()
+        shape = ModelShape.from_config(model_config.to_dict())
+        adapter = AdapterLayout.resolve(shape, config.lora, adapter_config)
+        rank = adapter.rank if adapter else None
+        dtype = choose_dtype(training.precision, device, training.kernels)
+        warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")  # addressed to kernel authors
+        kernels = kernels or choose_kernels(training.kernels, Probe(device, dtype), shape, rank)
+        memory = min(ranks.from_all(_free_memory(device)))
+
+        def model(sharded: bool) -> MemoryModel:
+            fused = kernels.layers == "triton"
+            return MemoryModel(shape, rank, ranks.count(), dtype.itemsize, sharded, training.offload, fused)
+
+        return cls(
+            config, device, dtype, kernels, adapter, model(_shards_weights(config, model(False), memory)), memory
+        )
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.memory_model.shard_weights
+
+    @property
+    def zero_holds_model(self) -> bool:
+        """Frozen weights that stay whole on each rank are kept away from ZeRO-3."""
+        return self.shards_weights or self.adapter is None
+
+    def token_budget(self, instruction: int) -> int:
+        training = self.config.training
+        if training.tokens_per_micro_batch != "auto":
+            return training.tokens_per_micro_batch
+        return self.memory_model.token_budget(self.free_memory, instruction, training.recompute)
+
+    def recomputed_layers(self, tokens: int) -> int:
+        return self.memory_model.recomputed_layers(self.free_memory, tokens, self.config.training.recompute)

@@ -1,0 +1,70 @@
+"""Liger's RMSNorm, RoPE and SwiGLU, put on one model's layers only, and their probes. These need a GPU."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pvminer_fast.planning.shapes import ModelShape
+from pvminer_kernels.probe import Outcome, Probe, compare
+
+
+def install(decoder: Any, swiglu: bool) -> None:
+    from liger_kernel.ops import LigerRMSNormFunction, LigerRopeFunction, LigerSiLUMulFunction
+
+    def normalize(norm: Any, hidden: Tensor) -> Tensor:
+        return LigerRMSNormFunction.apply(hidden, norm.weight, norm.variance_epsilon)
+
+    def gate(mlp: Any, hidden: Tensor) -> Tensor:
+        return mlp.down_proj(LigerSiLUMulFunction.apply(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
+
+    for module in decoder.modules():
+        if isinstance(module, type(decoder.norm)):
+            module.forward = partial(normalize, module)
+    for layer in decoder.layers:
+        layer.self_attn.forward = _with_rope(layer.self_attn, LigerRopeFunction.apply)
+        if swiglu:
+            layer.mlp.forward = partial(gate, layer.mlp)
+
+
+def _with_rope(attention: nn.Module, rope: Callable[..., Any]) -> Callable[..., Any]:
+    """RoPE is a function of the model's source file. Swapping it during the call leaves other models as they are."""
+    source: Any = sys.modules[type(attention).__module__]
+    forward, original = attention.forward, source.apply_rotary_pos_emb
+
+    def swapped(*arguments: Any, **keywords: Any) -> Any:
+        source.apply_rotary_pos_emb = rope
+        try:
+            return forward(*arguments, **keywords)
+        finally:
+            source.apply_rotary_pos_emb = original
+
+    return swapped
+
+
+def checks(probe: Probe, shape: ModelShape, trainable: bool) -> dict[str, Callable[[], Outcome]]:
+    from liger_kernel.ops import LigerRMSNormFunction, LigerRopeFunction, LigerSiLUMulFunction
+    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+    tokens = 70
+
+    def plain_norm(hidden: Tensor, weight: Tensor) -> Tensor:
+        return weight * nn.functional.rms_norm(hidden, hidden.shape[-1:], eps=1e-6)
+
+    def norm() -> Outcome:
+        inputs = [probe.normal(1, tokens, shape.hidden), probe.normal(shape.hidden, trainable=trainable)]
+        return compare(lambda *tensors: LigerRMSNormFunction.apply(*tensors, 1e-6), plain_norm, inputs)
+
+    def rope() -> Outcome:
+        angles = probe.normal(1, tokens, shape.head_size // 2, trainable=False).repeat(1, 1, 2)
+        heads = [probe.normal(1, count, tokens, shape.head_size) for count in (shape.heads, shape.kv_heads)]
+        return compare(LigerRopeFunction.apply, apply_rotary_pos_emb, [*heads, angles.cos(), angles.sin()])
+
+    def swiglu() -> Outcome:
+        inputs = [probe.normal(1, tokens, shape.mlp) for _ in range(2)]
+        return compare(LigerSiLUMulFunction.apply, lambda gate, up: torch.nn.functional.silu(gate) * up, inputs)
+
+    return {"Liger RMSNorm": norm, "Liger RoPE": rope} | ({"Liger SwiGLU": swiglu} if trainable else {})

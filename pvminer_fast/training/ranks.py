@@ -1,0 +1,95 @@
+"""The process group, whichever launcher started us: deepspeed, torchrun, srun or none."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from pvminer_fast.errors import UserError
+
+T = TypeVar("T")
+_FROM_SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS"}
+
+
+def _read_launcher() -> None:
+    environment = os.environ
+    if "RANK" not in environment and int(environment.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        if not {"MASTER_ADDR", "MASTER_PORT"} <= environment.keys():
+            raise UserError("Under srun, export MASTER_ADDR (the first node) and MASTER_PORT before starting.")
+        environment.update({ours: environment[theirs] for ours, theirs in _FROM_SLURM.items()})
+    for name, alone in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
+        environment.setdefault(name, alone)
+
+
+@contextmanager
+def process_group() -> Iterator[None]:
+    """Join the other ranks. A group that already exists is used, and left open."""
+    import deepspeed
+
+    _read_launcher()
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's calls
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # would take half a minute to compile
+    backend, ours = "nccl" if torch.cuda.is_available() else "gloo", not dist.is_initialized()
+    if backend == "nccl":
+        if torch.cuda.device_count() == 1:  # the scheduler shows each task its own GPU only
+            os.environ["LOCAL_RANK"] = "0"
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    if ours:
+        store = None
+        if os.environ["WORLD_SIZE"] == "1":  # no port to clash with another job's
+            store = dist.HashStore()
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group(
+            backend,
+            store=store,
+            rank=int(os.environ["RANK"]),
+            world_size=int(os.environ["WORLD_SIZE"]),
+            device_id=device() if backend == "nccl" else None,
+        )
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+    yield  # a failing rank exits without a barrier, which the others might never reach
+    if ours:
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def rank() -> int:
+    return dist.get_rank()
+
+
+def count() -> int:
+    return dist.get_world_size()
+
+
+def from_all(value: T) -> list[T]:
+    """Every rank's value, in order."""
+    if count() == 1:
+        return [value]
+    values: list[Any] = [None] * count()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def on_first(action: Callable[[], T]) -> T:
+    """Run `action` on the first rank, and give every rank its result or its UserError."""
+    outcome: list[Any] = [None]
+    if rank() == 0:
+        try:
+            outcome = [action()]
+        except UserError as error:
+            outcome = [error]
+    if count() > 1:
+        dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], UserError):
+        raise outcome[0]
+    return outcome[0]

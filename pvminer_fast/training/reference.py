@@ -1,0 +1,65 @@
+"""The reference model's per-token log-probs, stored by content so that no second model is ever held."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from pvminer_fast.batching.tokens import TokenizedExample
+from pvminer_fast.source import ModelSource
+from pvminer_fast.storage import atomic, check_version
+from pvminer_fast.training import ranks
+from pvminer_fast.training.adapter import WEIGHTS_FILE
+
+VERSION = 1
+
+
+def example_key(example: TokenizedExample) -> str:
+    sequences = [example.prompt, *(answer.ids for answer in example.answers)]
+    lengths = np.array([len(sequences), *map(len, sequences)])
+    return xxhash.xxh3_128_hexdigest(np.concatenate([lengths, *sequences], dtype=np.int32).tobytes())
+
+
+def _file_digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def model_fingerprint(source: ModelSource) -> str:
+    """Of the bytes of the model's weights and config, and its adapter's weights. The ranks share the reading."""
+    files = [source.base / "config.json", *source.fetch_weights()]
+    if source.adapter:
+        files += source.adapter.glob(WEIGHTS_FILE)
+    own = [(index, _file_digest(path)) for index, path in enumerate(files) if index % ranks.count() == ranks.rank()]
+    digests = sorted(item for items in ranks.from_all(own) for item in items)
+    scale = [(source.adapter_config or {}).get(key) for key in ("lora_alpha", "use_rslora")]
+    return xxhash.xxh3_128_hexdigest(repr([digests, scale]).encode())
+
+
+class ReferenceCache:
+    """One model's log-probs in one precision: for each example's key, those of all its answers end to end."""
+
+    def __init__(self, folder: Path, fingerprint: str, precision: str) -> None:
+        self.folder = folder / f"{fingerprint}-{precision}"
+
+    def read(self, keys: Sequence[str]) -> dict[str, np.ndarray]:
+        wanted, found = set(keys), {}
+        for path in sorted(self.folder.glob("*.safetensors")):
+            try:
+                with safe_open(path, "numpy") as file:
+                    check_version(path, int(file.metadata()["version"]), VERSION)
+                    found |= {key: file.get_tensor(key) for key in wanted.intersection(file.keys())}
+            except SafetensorError:  # cut short by a copy; its examples are scored again
+                continue
+        return found
+
+    def write(self, logprobs: Mapping[str, np.ndarray]) -> None:
+        name = xxhash.xxh3_64_hexdigest("".join(sorted(logprobs)).encode())
+        with atomic(self.folder / f"{name}.safetensors") as partial:
+            save_file(dict(logprobs), partial, {"version": str(VERSION)})
