@@ -57,7 +57,7 @@ def _as_labels(labels: Any) -> Any:
 
 
 class Code(Section):
-    description: str = ""
+    description: Annotated[str, BeforeValidator(lambda text: text or "")] = ""
     direction: Annotated[Direction | None, BeforeValidator(as_direction)] = None
     sub_codes: Annotated[dict[str, str], BeforeValidator(_as_labels)] = Field(default_factory=dict)
 

@@ -50,7 +50,7 @@ def _from_pairs(rows: Iterable[Row], config: Config) -> list[Example]:
     for row in rows:
         prompt, chosen = _read_side(row, "chosen")
         key = (*(tuple(turn.values()) for turn in prompt), chosen)
-        name = row.text("id").strip() or f"row {row.number}"
+        name = row.name("id") or f"row {row.number}"
         example = examples.setdefault(key, Example(name, with_system(prompt, config.data.system), chosen))
         if config.objective.uses_pairs:
             other_prompt, rejected = _read_side(row, "rejected")

@@ -93,12 +93,12 @@ def _read_row(row: Row, group_by: str | None) -> Message:
     query = "" if "text" in row and "answer" not in row else row.text("query")
     stated = _DIRECTION_LINE.findall(query)
     try:
-        direction = as_direction(row.text("TO_PAT_YN") or (stated[-1] if stated else ""))
+        direction = as_direction(row.name("TO_PAT_YN") or (stated[-1] if stated else ""))
     except ValueError:
         raise row.error("`TO_PAT_YN` must be Y, N or blank.") from None
     text = row.text("context" if query and "context" in row else "text")
-    group = row.text(group_by).strip().casefold() if group_by else ""
-    return Message(row.text("id").strip(), text, (), direction, query, group)
+    group = row.name(group_by).casefold() if group_by else ""
+    return Message(row.name("id"), text, (), direction, query, group)
 
 
 def _start(row: Row, message: Message, position: int, group_by: str | None) -> Message:

@@ -27,13 +27,13 @@ def prediction_row(message: Message, reply: Reply) -> dict[str, Any]:
 def read_replies(path: str | Path, messages: Sequence[Message]) -> list[Reply]:
     """The reply to each message: by id, or in order where the file has no ids. None may be missing."""
     rows = list(read_rows(path))
-    if not any(row.text("id").strip() for row in rows):
+    if not any(row.name("id") for row in rows):
         if len(rows) != len(messages):
             raise UserError(f"{path} has {len(rows)} rows for {len(messages)} messages. Give each row its `id`.")
         return [_read_reply(row) for row in rows]
     replies: dict[str, Reply] = {}
     for row in rows:
-        if (name := row.text("id").strip()) in replies:
+        if (name := row.name("id")) in replies:
             raise row.error("an earlier row has the same `id`. Keep one prediction for each message.")
         replies[name] = _read_reply(row)
     if missing := [message.place for message in messages if message.id not in replies]:

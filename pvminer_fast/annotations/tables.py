@@ -75,6 +75,10 @@ class Row:
             raise self.error(f"`{column}` holds half of a character, such as a cut emoji. Remove it.")
         return text
 
+    def name(self, column: str) -> str:
+        """The cell as an id or a group: trimmed, and without the `.0` that pandas gives a whole number."""
+        return re.sub(r"^(\d+)\.0$", r"\1", self.text(column).strip())
+
     def parsed(self, column: str) -> Any:
         """The cell's value, read as JSON where it is a string."""
         if not isinstance(self[column], str):

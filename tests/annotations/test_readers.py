@@ -35,8 +35,7 @@ def read(path, **options):
 
 def write_csv(path, lines, encoding="utf-8", delimiter=","):
     text = io.StringIO()
-    whole = [[int(cell) if isinstance(cell, float) else cell for cell in line] for line in lines]
-    csv.writer(text, delimiter=delimiter).writerows(whole)
+    csv.writer(text, delimiter=delimiter).writerows(lines)
     path.write_bytes(text.getvalue().encode(encoding))
     return path
 

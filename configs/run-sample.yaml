@@ -1,0 +1,15 @@
+# The whole method on the shipped, model-labelled sample: `pvminer-fast run --config run-sample`.
+# It shows every stage on two CPU cores. The model and the data are too small for the scores to mean much.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+output_dir: runs/sample
+data:
+  train: sample
+  group_by: patient
+objective: {name: pvminer}
+sft:
+  epochs: 3
+  learning_rate: 2.0e-3
+training:
+  epochs: 1
+predict:
+  max_new_tokens: 256

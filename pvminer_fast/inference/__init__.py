@@ -1,0 +1,1 @@
+"""Prediction: greedy decoding on this machine, or through an endpoint that the user names."""

@@ -1,0 +1,79 @@
+"""Prediction with a model on this machine. torch is imported only when there is something left to predict."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from pvminer_fast.annotations.messages import Message
+from pvminer_fast.annotations.predictions import Reply
+from pvminer_fast.annotations.prompts import Prompter
+from pvminer_fast.errors import UserError
+from pvminer_fast.pipeline.digests import digest, model_digest
+from pvminer_fast.pipeline.settings import PredictConfig
+from pvminer_fast.source import ModelSource
+
+if TYPE_CHECKING:
+    from pvminer_fast.batching.tokens import PromptIds
+
+log = logging.getLogger(__name__)
+_CHUNK = 2048  # messages whose whole prompts are in memory at once
+
+
+class LocalModel:
+    """A hub name, a model folder or an adapter folder.
+
+    A prompt that fills the model's context is an error; with `skip_too_long` it gets an empty, cut-off reply.
+    """
+
+    def __init__(self, model: str, settings: PredictConfig | None = None, *, skip_too_long: bool = False) -> None:
+        self._name, self._settings, self._skip_too_long = model, settings or PredictConfig(), skip_too_long
+
+    @cached_property
+    def _source(self) -> ModelSource:
+        return ModelSource.resolve(self._name)
+
+    def identity(self) -> str:
+        return digest(model_digest(self._source), self._settings.max_new_tokens, self._settings.precision)
+
+    def replies(self, messages: Sequence[Message], prompter: Prompter) -> Iterator[tuple[int, Reply]]:
+        import torch
+
+        from pvminer_fast.batching.tokens import ChatTokenizer
+        from pvminer_fast.inference.decoding import Decoder, Row
+        from pvminer_fast.inference.loading import load_merged
+        from pvminer_fast.training.export import stop_ids
+
+        source, settings = self._source, self._settings
+        source.check_trainable()
+        chat = ChatTokenizer(source)
+        chunks = (map(prompter.chat, messages[start : start + _CHUNK]) for start in range(0, len(messages), _CHUNK))
+        prompts = [prompt for chunk in chunks for prompt in chat.prompt_ids(chunk)]
+        room = self._room(prompts, messages)
+        by_instruction: dict[bytes, list[int]] = defaultdict(list)
+        for index, prompt in enumerate(prompts):
+            if room[index] > 0:
+                by_instruction[prompt.instruction.tobytes()].append(index)
+            else:
+                yield index, Reply("", cut_off=True)
+        try:
+            decoder = Decoder(load_merged(source, settings.precision), stop_ids(chat), settings.batch_size)
+            for group in by_instruction.values():
+                rows = (Row(at, prompts[at].rest.tolist(), min(room[at], settings.max_new_tokens)) for at in group)
+                for row in decoder.decode(prompts[group[0]].instruction.tolist(), rows):
+                    text = chat.tokenizer.decode(row.answer, clean_up_tokenization_spaces=False)
+                    yield row.index, Reply(text, cut_off=not row.stopped)
+        except torch.OutOfMemoryError:
+            raise UserError("Out of GPU memory. Lower the batch size; the same command then continues.") from None
+
+    def _room(self, prompts: Sequence["PromptIds"], messages: Sequence[Message]) -> list[int]:
+        """Tokens that the context leaves for each reply. A sliding window counts as the context."""
+        context = min(filter(None, [self._source.config.max_position_embeddings, self._source.window]))
+        room = [context - len(prompt.instruction) - len(prompt.rest) for prompt in prompts]
+        if full := [message.place for message, left in zip(messages, room, strict=True) if left <= 0]:
+            problem = f"{len(full)} prompt(s) fill the model's {context:,} tokens, the first being {full[0]}"
+            if not self._skip_too_long:
+                raise UserError(f"{problem}. Shorten them, or give --skip-too-long.")
+            log.warning("%s. Their replies are empty and count as cut off.", problem)
+        return room

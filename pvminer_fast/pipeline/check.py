@@ -1,0 +1,119 @@
+"""What is in a config's data, and what is amiss with it. No weights are loaded."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from pathlib import Path
+from statistics import median_low
+from typing import Self
+
+from pydantic import BaseModel
+
+from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.annotations.examples import holds_pairs, read_examples
+from pvminer_fast.annotations.messages import Message, read_messages
+from pvminer_fast.annotations.tables import FORMAT_VERSION, read_rows
+from pvminer_fast.annotations.triples import NO_SUB_CODE, parse_output
+from pvminer_fast.batching.dataset import load_examples
+from pvminer_fast.batching.steps import token_saving
+from pvminer_fast.batching.tokens import ChatTokenizer, TokenizedExample
+from pvminer_fast.config import Config
+
+
+class Lengths(BaseModel):
+    median: int
+    longest: int
+
+    @classmethod
+    def of(cls, lengths: Sequence[int]) -> Self:
+        return cls(median=median_low(lengths), longest=max(lengths))
+
+
+class SplitFindings(BaseModel):
+    messages: int
+    without_triples: int
+    pairs: int
+    labels: dict[str, int]  # triples by "Code: Sub-code"
+    prompt_tokens: Lengths
+    answer_tokens: Lengths
+    spans_not_in_message: list[str]  # the message's id or row, for each
+
+
+class Findings(BaseModel):
+    format_version: int = FORMAT_VERSION
+    splits: dict[str, SplitFindings]
+    ranks: int
+    tokens_pairwise: float  # a step
+    tokens_computed: float
+    warnings: list[str]
+
+
+def check(config: Config, ranks: int = 1) -> Findings:
+    """Read and tokenise the data as training would. What would stop training raises the same UserError here."""
+    codebook = Codebook.load(config.data.codebook)
+    paths = {name: path for name in ("train", "validation", "test") if (path := getattr(config.data, name))}
+    messages = {name: _read(path, config, codebook) for name, path in paths.items()}
+    tokenizer = ChatTokenizer.load(config.model)
+    tokenizer.source.check_trainable()
+    examples = {name: load_examples(path, config, tokenizer) for name, path in paths.items()}
+    splits = {name: _describe(messages[name], examples[name], codebook) for name in paths}
+    saving = token_saving(examples["train"], config, ranks)
+    return Findings(
+        splits=splits,
+        ranks=ranks,
+        tokens_pairwise=saving.pairwise,
+        tokens_computed=saving.computed,
+        warnings=[*_overlaps(messages), *_oddities(splits, config)],
+    )
+
+
+def _read(path: Path, config: Config, codebook: Codebook) -> list[Message]:
+    if not holds_pairs(next(read_rows(path))):
+        return read_messages(path, codebook, group_by=config.data.group_by)
+    return [
+        Message(one.id, "", parse_output(one.chosen).triples, query=one.prompt[-1]["content"], place=one.id)
+        for one in read_examples(path, config)
+    ]
+
+
+def _describe(messages: list[Message], examples: list[TokenizedExample], codebook: Codebook) -> SplitFindings:
+    names = {
+        (code, sub_code): code if sub_code == NO_SUB_CODE else f"{code}: {sub_code}"
+        for code in codebook.codes
+        for sub_code in codebook.sub_codes_of(code)
+    }
+    triples = [(message, triple) for message in messages for triple in message.triples]
+    labels = Counter(dict.fromkeys(names.values(), 0))
+    labels.update(names.get(triple[:2], "(not in the codebook)") for _, triple in triples)
+    return SplitFindings(
+        messages=len(messages),
+        without_triples=sum(not message.triples for message in messages),
+        pairs=sum(len(example.answers) - 1 for example in examples),
+        labels=labels,
+        prompt_tokens=Lengths.of([example.prompt_length for example in examples]),
+        answer_tokens=Lengths.of([len(example.answers[0].ids) for example in examples]),
+        spans_not_in_message=[message.place for message, triple in triples if not message.contains(triple.span)],
+    )
+
+
+def _overlaps(messages: dict[str, list[Message]]) -> Iterator[str]:
+    for first, second in combinations(messages, 2):
+        for field, problem in (("wording", "also stand in"), ("group", "share a data.group_by value with")):
+            seen = {getattr(message, field) for message in messages[first]} - {""}
+            if shared := [message.place for message in messages[second] if getattr(message, field) in seen]:
+                yield f"{len(shared)} message(s) of {second} {problem} {first}: {_some(shared)}."
+
+
+def _oddities(splits: dict[str, SplitFindings], config: Config) -> Iterator[str]:
+    for name, split in splits.items():
+        if absent := split.spans_not_in_message:
+            yield f"{len(absent)} Span(s) of {name} are not in their message: {_some(absent)}."
+    if (longest := max(split.answer_tokens.longest for split in splits.values())) > config.predict.max_new_tokens:
+        yield f"The longest answer has {longest} tokens, so predict.max_new_tokens would cut it off."
+    if unseen := [label for label, count in splits["train"].labels.items() if not count]:
+        yield f"{len(unseen)} label(s) of the codebook never occur in train: {_some(unseen)}."
+
+
+def _some(names: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    return "; ".join(distinct[:5]) + (" and others" if len(distinct) > 5 else "")

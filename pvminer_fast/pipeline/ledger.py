@@ -1,0 +1,90 @@
+"""Which stages of a run are finished, and from what. A stage is redone only when its key changes."""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from pvminer_fast.annotations.outputs import write_text
+from pvminer_fast.annotations.tables import FORMAT_VERSION
+from pvminer_fast.errors import UserError
+from pvminer_fast.storage import check_version, remove
+
+log = logging.getLogger(__name__)
+LEDGER_FILE, EARLIER = "run.json", "earlier"
+
+
+class Ledger:
+    """`run.json`: for each stage's output, the key that it was started with and whether it was finished."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._path = folder, folder / LEDGER_FILE
+        self._stages: dict[str, tuple[str, bool]] = {}
+        if self._path.exists():
+            try:
+                stored = json.loads(self._path.read_bytes())
+                check_version(self._path, stored["format_version"], FORMAT_VERSION)
+                self._stages = {name: (key, finished) for name, (key, finished) in stored["stages"].items()}
+            except (ValueError, LookupError, TypeError, AttributeError):
+                raise UserError(f"{self._path} was not written by `run`. Choose another `output_dir`.") from None
+
+    def check_outputs(self, names: Iterable[str], inputs: Iterable[Path]) -> None:
+        """Refuse to start where a stage would replace an input, or a file that no run wrote."""
+        sources = [source.resolve() for source in inputs]
+        for name in names:
+            path = self.folder / name
+            if any(source.is_relative_to(path.resolve()) for source in sources):
+                raise UserError(f"{path} is an input, and `run` writes there. Choose another `output_dir`.")
+            if path.exists() and name not in self._stages:
+                raise UserError(f"{path} was not written by `run`. Move it, or choose another `output_dir`.")
+
+    def stage(self, name: str, key: str, work: Callable[[Path], object], result: str = "") -> Path:
+        """Have `work` write the output `name`, unless it is finished under this key. Return its path.
+
+        A stage with a `result` is training, and its output a folder that ends up holding that result. Under a new key
+        the folder is set aside in `earlier/`, and it comes back if its key does.
+        """
+        path, (old_key, finished) = self.folder / name, self._stages.get(name, ("", False))
+        if finished and old_key == key and (path / result).exists():
+            log.info("%s: up to date", name)
+            return path / result
+        log.info("%s: %s", name, {"": "starting", key: "continuing"}.get(old_key, "redoing after a change"))
+        if result and old_key != key and path.exists():
+            remove(self._aside(name, old_key))
+            self._aside(name, old_key).parent.mkdir(0o700, exist_ok=True)
+            path.rename(self._aside(name, old_key))
+        self._record(name, key, finished=False)
+        if result and not path.exists() and self._aside(name, key).exists():
+            self._aside(name, key).rename(path)
+        if not result or not (path / result).exists():
+            path.parent.mkdir(0o700, exist_ok=True)
+            work(path)
+        self._record(name, key, finished=True)
+        return path / result
+
+    def keys(self, without: str) -> dict[str, str]:
+        return {name: key for name, (key, _) in self._stages.items() if name != without}
+
+    def _aside(self, name: str, key: str) -> Path:
+        return self.folder / EARLIER / f"{name}-{key[:12]}"
+
+    def _record(self, name: str, key: str, *, finished: bool) -> None:
+        self._stages[name] = key, finished
+        write_text(self._path, json.dumps({"format_version": FORMAT_VERSION, "stages": self._stages}, indent=1) + "\n")
+
+
+@contextmanager
+def open_ledger(folder: Path) -> Iterator[Ledger]:
+    """The folder's ledger, held against other runs."""
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        held = FileLock(folder / ".run.lock", timeout=0).acquire()
+    except Timeout:
+        raise UserError(f"Another run is using {folder}. Wait, or change `output_dir`.") from None
+    except OSError as error:
+        raise UserError(f"output_dir: cannot write to {folder}: {error.strerror}.") from None
+    with held:
+        yield Ledger(folder)

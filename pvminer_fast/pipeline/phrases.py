@@ -1,0 +1,22 @@
+"""How figures are written, in the terminal and in the report."""
+
+from pvminer_fast.annotations.metrics import Difference, Metric
+
+RATES = {
+    "valid_json": "valid JSON",
+    "valid_labels": "valid labels",
+    "verbatim_spans": "verbatim Spans",
+    "cut_off": "cut off",
+}
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.1f}"
+
+
+def with_interval(metric: Metric) -> str:
+    return "{} ({} to {})".format(*map(percent, (metric.f1, *metric.interval)))
+
+
+def gain(difference: Difference) -> str:
+    return "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * share for share in (difference.f1, *difference.interval)))

@@ -1,0 +1,63 @@
+"""The stages that hold a model. Each is a process of its own, which gives its memory back when it ends."""
+
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+import pvminer_fast
+from pvminer_fast.config import Config
+from pvminer_fast.errors import UserError
+
+
+def train_in_process(config: Config) -> None:
+    """Train under the config's launcher. The config's file lies in `output_dir`, where every node can read it."""
+    script = str(Path(pvminer_fast.__file__).with_name("train.py"))
+    command = [*shlex.split(config.launcher), script] if config.launcher else [sys.executable, script]
+    config.output_dir.mkdir(0o700, exist_ok=True)
+    with tempfile.NamedTemporaryFile("wb", dir=config.output_dir, prefix=".config-", suffix=".yaml") as file:
+        yaml.safe_dump(config.model_dump(mode="json"), file, encoding="utf-8")
+        file.flush()
+        _wait([*command, "--config", file.name], "Training")
+
+
+def predict_in_process(config: Config, model: Path, data: Path, output: Path) -> None:
+    options = {"model": model, "data": data, "output": output, **dict(config.predict)}
+    options |= config.data.model_dump(include={"codebook", "template", "system"}, exclude_none=True)
+    flags = ["--overwrite", *["--skip-too-long"] * (config.data.too_long == "drop")]
+    arguments = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    _wait([sys.executable, "-m", "pvminer_fast", "predict", *arguments, *flags], "Prediction")
+
+
+def _wait(command: Sequence[str], what: str) -> None:
+    """Run the command. SIGTERM and SIGUSR1 go on to it as SIGTERM, which every launcher hands to its ranks."""
+    try:
+        child = subprocess.Popen(command, stdout=2)  # our own standard output is for the scores
+    except OSError as error:
+        raise UserError(f"launcher: cannot start `{command[0]}`: {error.strerror}.") from None
+    received = []
+
+    def forward(number: int, frame: object) -> None:
+        received.append(number)
+        if number != signal.SIGINT:  # a terminal sends Ctrl-C to the child itself
+            child.terminate()
+
+    numbers = (
+        (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    )
+    earlier = {number: signal.signal(number, forward) for number in numbers}
+    try:
+        status = child.wait()
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+    if received:
+        raise UserError("Stopped by a signal. Run the same command again to resume.")
+    if status:
+        raise UserError(f"{what} ended with status {status}; the cause is above. The same command resumes.")

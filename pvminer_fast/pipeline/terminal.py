@@ -1,0 +1,93 @@
+"""Results as tables for a terminal."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from pvminer_fast.annotations.metrics import METRICS, Evaluation, Score
+from pvminer_fast.pipeline.phrases import RATES, gain, percent, with_interval
+
+if TYPE_CHECKING:
+    from pvminer_fast.pipeline.check import Findings
+    from pvminer_fast.pipeline.results import Results
+
+
+def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    columns = (Column(name, justify="right" if at else "left", overflow="fold") for at, name in enumerate(header))
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
+    Console(markup=False, emoji=False, highlight=False).print(table)
+
+
+def _shares(score: Score) -> list[str]:
+    return [percent(score.precision), percent(score.recall)]
+
+
+def print_evaluation(evaluation: Evaluation, *, per_class: bool = False) -> None:
+    gains = evaluation.against_baseline or {}
+    _print_table(
+        ["", "Precision", "Recall", "F1 (95%)", "Macro F1", *["Gain (95%)"] * bool(gains)],
+        (
+            [
+                METRICS[name],
+                *_shares(one),
+                with_interval(one),
+                percent(one.macro_f1),
+                *([gain(gains[name])] if gains else []),
+            ]
+            for name, one in evaluation.metrics.items()
+        ),
+    )
+    for name, metric in evaluation.metrics.items():
+        if per_class and metric.per_class:
+            rows = ([label, one.gold, *_shares(one), percent(one.f1)] for label, one in metric.per_class.items())
+            _print_table([METRICS[name], "Messages", "Precision", "Recall", "F1"], rows)
+    rates = ", ".join(f"{RATES[name]} {percent(rate)}" for name, rate in evaluation.rates)
+    print(f"{evaluation.messages:,} messages. In percent: {rates}.")
+    if evaluation.gold_outside_codebook:
+        print(f"Warning: the codebook does not allow {evaluation.gold_outside_codebook:,} gold triples.")
+
+
+def print_check(findings: "Findings") -> None:
+    splits = findings.splits.values()
+    _print_table(
+        ["", *findings.splits],
+        [
+            ["Messages", *(split.messages for split in splits)],
+            ["Messages without triples", *(split.without_triples for split in splits)],
+            ["Triples", *(sum(split.labels.values()) for split in splits)],
+            ["Pairs", *(split.pairs for split in splits)],
+            ["Prompt tokens, median", *(split.prompt_tokens.median for split in splits)],
+            ["Prompt tokens, longest", *(split.prompt_tokens.longest for split in splits)],
+            ["Answer tokens, median", *(split.answer_tokens.median for split in splits)],
+            ["Answer tokens, longest", *(split.answer_tokens.longest for split in splits)],
+        ],
+    )
+    labels = dict.fromkeys(label for split in splits for label in split.labels)
+    rows = ([label, *(split.labels.get(label, 0) for split in splits)] for label in labels)
+    _print_table(["Code: Sub-code", *findings.splits], rows)
+    print(
+        f"A step on {findings.ranks} rank(s) computes {findings.tokens_computed:,.0f} tokens, where separate sequences "
+        f"take {findings.tokens_pairwise:,.0f}: a saving of {findings.tokens_pairwise / findings.tokens_computed:.1f}x."
+    )
+    print("\n".join(f"Warning: {warning}" for warning in findings.warnings) or "No problems found.")
+
+
+def print_results(results: "Results") -> None:
+    gains = results.gains
+    _print_table(
+        ["Test F1", *(model.title for model in results.models.values()), *["Gain (95%)"] * bool(gains)],
+        (
+            [
+                title,
+                *(percent(model.test.metrics[name].f1) for model in results.models.values()),
+                *([gain(gains[name])] if gains else []),
+            ]
+            for name, title in METRICS.items()
+        ),
+    )
+    print(results.verdict)
