@@ -1,0 +1,1 @@
+"""The benchmark suite: `python -m benchmarks`. docs/benchmarks.md describes the method."""

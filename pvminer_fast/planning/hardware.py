@@ -1,0 +1,69 @@
+"""GPUs and interconnects, from their makers' data sheets."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from pvminer_fast.errors import UserError
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Gpu:
+    device: str  # part of the name that CUDA reports
+    memory_gib: float  # what CUDA can allocate, a little under the nominal size
+    tflops: float  # dense bf16
+    bandwidth_gbs: float  # of its own memory
+    link_gbs: float  # to the other GPUs of its node, in one direction
+    per_node: int
+
+
+GPUS = {
+    "a100-40gb": Gpu("A100-SXM4-40GB", 39.4, 312, 1555, 300, 8),
+    "a100-80gb": Gpu("A100-SXM4-80GB", 79.2, 312, 2039, 300, 8),
+    "h100-80gb": Gpu("H100 80GB", 79.2, 989, 3350, 450, 8),
+    "h200-141gb": Gpu("H200", 139.8, 989, 4800, 450, 8),
+    "l40s-48gb": Gpu("L40S", 44.4, 362, 864, 32, 4),
+}
+GPU_ALIASES = {"a100": "a100-80gb", "h100": "h100-80gb", "h200": "h200-141gb", "l40s": "l40s-48gb"}
+
+# GB/s out of one node, in one direction, over all its adapters.
+INTERCONNECTS = {
+    "infiniband-8x400": 400.0,
+    "infiniband-400": 50.0,
+    "infiniband-200": 25.0,
+    "ethernet-100": 12.5,
+    "ethernet-25": 3.125,
+}
+# Assumed, not measured: the share of a link's rate that a large collective gets, and a ring's delay at each rank.
+LINK_EFFICIENCY, HOP_SECONDS = 0.7, 5e-6
+
+Entry = TypeVar("Entry")
+
+
+def look_up(table: Mapping[str, Entry], name: str, option: str) -> Entry:
+    if name.lower() not in table:
+        nearest = difflib.get_close_matches(name.lower(), table, n=1)
+        hint = f"Did you mean `{nearest[0]}`? " if nearest else ""
+        raise UserError(f"{option}: unknown name `{name}`. {hint}The names are {', '.join(table)}.")
+    return table[name.lower()]
+
+
+@dataclass(frozen=True)
+class Cluster:
+    gpu: Gpu
+    gpus: int
+    per_node: int
+    interconnect_gbs: float
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.gpus // self.per_node)
+
+    @property
+    def ring_rate(self) -> float:
+        """Bytes a second that each rank receives in a ring collective, which its slowest link sets."""
+        slowest = self.gpu.link_gbs if self.nodes == 1 else min(self.gpu.link_gbs, self.interconnect_gbs)
+        return slowest * 1e9 * LINK_EFFICIENCY
