@@ -44,7 +44,18 @@ setup(
     ],
     extras_require={
         "flash-attn": ["flash-attn-4>=4.0.0b43"],
-        "dev": ["hypothesis", "mypy", "pytest", "pytest-xdist", "ruff", "trl>=1.21", "types-PyYAML"],
+        "dev": [
+            "fastapi",
+            "hypothesis",
+            "mypy",
+            "openai",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "trl>=1.21",
+            "types-PyYAML",
+            "uvicorn",
+        ],
     },
     entry_points={"console_scripts": ["pvminer-fast=pvminer_fast.cli:main"]},
 )

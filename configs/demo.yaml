@@ -5,5 +5,5 @@ data:
   train: sample
 objective: {name: pvminer}
 training:
-  max_steps: 6
-  examples_per_step: 4
+  max_steps: 4
+  examples_per_step: 3

@@ -120,6 +120,10 @@ class TrainingConfig(Section):
     reference_cache: UserPath | None = None
 
 
+# The keys of `training` that change the trained weights by more than rounding. The others may change on resuming.
+RESULT_KEYS = frozenset(
+    {"epochs", "max_steps", "examples_per_step", "learning_rate", "warmup_ratio", "weight_decay", "max_grad_norm"}
+)
 _DEEPSPEED_KEYS_WE_SET = {
     "train_batch_size": "examples_per_step",
     "train_micro_batch_size_per_gpu": "tokens_per_micro_batch",
@@ -144,6 +148,7 @@ class Config(Section):
     training: TrainingConfig = TrainingConfig()
     sft: dict[str, Any] = Field(default_factory=dict)
     deepspeed: dict[str, Any] = Field(default_factory=dict)
+    launcher: str | None = None
     split: SplitConfig = SplitConfig()
     predict: PredictConfig = PredictConfig()
     report: ReportConfig = ReportConfig()

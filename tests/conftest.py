@@ -30,3 +30,25 @@ def tiny_llama(tmp_path_factory):
     from tests.support.tiny import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture(scope="session")
+def one_rank():
+    """A process group of this process alone."""
+    from pvminer_fast.training.ranks import process_group
+
+    with process_group():
+        yield
+
+
+@pytest.fixture(scope="session")
+def sft_adapter(tiny_qwen, tmp_path_factory):
+    """An adapter on `tiny_qwen` that PEFT wrote, with B not 0."""
+    from transformers import AutoModelForCausalLM
+
+    from tests.support.plain import with_lora
+
+    folder = tmp_path_factory.mktemp("adapter")
+    torch.manual_seed(0)
+    with_lora(AutoModelForCausalLM.from_pretrained(tiny_qwen), 4, 6, init_lora_weights=False).save_pretrained(folder)
+    return folder

@@ -1,6 +1,8 @@
 """Prompts and answers as token ids. Training and prediction both take their ids from here."""
 
+import json
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -15,8 +17,7 @@ from pvminer_fast.errors import UserError
 from pvminer_fast.example import Example
 from pvminer_fast.source import ModelSource
 
-# Some templates print today's date, and Qwen3's opens a think block unless told not to.
-TEMPLATE_SETTINGS = {"strftime_now": date(2024, 7, 26).strftime, "enable_thinking": False}
+TEMPLATE_DATE = date(2024, 7, 26)  # the one that Llama 3's template falls back on
 NO_TOKENS = np.empty(0, np.int32)
 
 Prompt = Sequence[dict[str, str]]
@@ -76,6 +77,14 @@ class _Instruction:
             self.overlap = tail[: -self.MARGIN]
 
 
+def _pin_template(template: str) -> str:
+    """Fix the date and turn thinking off. The template is saved with the result, so servers get the same ids too."""
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    template = re.sub(call, lambda found: json.dumps(TEMPLATE_DATE.strftime(found[2])), template)
+    no_thinking = "{%- set enable_thinking = false %}"
+    return no_thinking + template if "enable_thinking" in template and no_thinking not in template else template
+
+
 class ChatTokenizer:
     def __init__(self, source: ModelSource) -> None:
         from transformers import AutoTokenizer
@@ -87,6 +96,7 @@ class ChatTokenizer:
             raise UserError(f"model: {source.tokenizer_folder} has no tokenizer that transformers can load.") from None
         if not self.tokenizer.chat_template:
             raise UserError(f"model: {source.base_name} has no chat template. Use an Instruct model.")
+        self.tokenizer.chat_template = _pin_template(self.tokenizer.get_chat_template())
         # A copy that adds no BOS (the template does), trims no offsets and cuts nothing.
         self._encoder = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         self._encoder.post_processor = None
@@ -102,7 +112,7 @@ class ChatTokenizer:
     def _render(self, messages: Prompt, add_generation_prompt: bool = True) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=add_generation_prompt, **TEMPLATE_SETTINGS
+                list(messages), tokenize=False, add_generation_prompt=add_generation_prompt
             )
         except TemplateError:  # its message may quote the text
             raise UserError("The model's chat template refused a prompt. Check `data.system` and the roles.") from None

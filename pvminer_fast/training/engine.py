@@ -79,11 +79,11 @@ class Engine:
         return float(self.deepspeed.get_global_grad_norm()) if self.deepspeed.was_step_applied() else math.nan
 
     def whole(self, name: str, part: str = "weight") -> Tensor:
-        """A parameter's fp32 `weight`, its `gradient` since the last update, or one of `MOMENTS`."""
+        """A parameter's fp32 `weight`, or one of `MOMENTS`."""
         parameter = self.parameters[name]
         if part in MOMENTS:
             return zero.safe_get_full_optimizer_state(parameter, part)
-        return (zero.safe_get_full_grad if part == "gradient" else zero.safe_get_full_fp32_param)(parameter)
+        return zero.safe_get_full_fp32_param(parameter)
 
     def assign(self, name: str, flat: Any, part: str = "weight") -> None:
         """Set a `weight` or a moment from its flattened values, of which only this rank's slice is read."""

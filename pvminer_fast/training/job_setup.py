@@ -11,21 +11,11 @@ import torch
 from pvminer_fast.config import Config
 from pvminer_fast.planning.memory import MemoryModel
 from pvminer_fast.planning.shapes import ModelShape
+from pvminer_fast.precision import choose_dtype
 from pvminer_fast.training import ranks
 from pvminer_fast.training.adapter import AdapterLayout
 from pvminer_fast.training.kernel_choice import Kernels, choose_kernels
 from pvminer_kernels.probe import Probe
-
-
-def choose_dtype(precision: str, device: torch.device, kernels: str = "auto") -> torch.dtype:
-    """`auto` is bf16 where the hardware has instructions for it; without them it is several times slower than fp32."""
-    if precision != "auto":
-        return torch.bfloat16 if precision == "bf16" else torch.float32
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = kernels != "triton" and torch.cpu._is_avx512_bf16_supported()  # the interpreter has no bf16
-    return torch.bfloat16 if native else torch.float32
 
 
 def _free_memory(device: torch.device) -> float:

@@ -10,7 +10,7 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from pvminer_fast.batching.steps import Examples
-from pvminer_fast.config import Config
+from pvminer_fast.config import RESULT_KEYS, Config
 from pvminer_fast.errors import UserError
 from pvminer_fast.storage import atomic, check_version
 from pvminer_fast.training import ranks
@@ -21,9 +21,6 @@ from pvminer_fast.versions import versions
 VERSION = 1
 RECORD_FILE = "resolved_config.json"
 _OURS = ("adapter", "model", "checkpoints", "metrics.jsonl", "validation.jsonl")
-_RESULT_KEYS = {
-    "epochs", "max_steps", "examples_per_step", "learning_rate", "warmup_ratio", "weight_decay", "max_grad_norm",
-}  # fmt: skip
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -33,7 +30,7 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 def run_identity(config: Config, examples: Examples, fingerprint: str, resolved: Mapping[str, Any]) -> dict[str, Any]:
     """Everything that changes the trained weights by more than rounding."""
-    settings = config.model_dump(mode="json", include={"seed": True, "objective": True, "training": _RESULT_KEYS})
+    settings = config.model_dump(mode="json", include={"seed": True, "objective": True, "training": set(RESULT_KEYS)})
     data = xxhash.xxh3_128_hexdigest("".join(map(example_key, examples)).encode())
     return {"model": fingerprint, **dict(_flatten(settings)), **resolved, "data.train": data}
 

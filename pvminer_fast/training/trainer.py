@@ -141,8 +141,7 @@ class Trainer:
             dist.all_reduce(totals)
         return dict(zip([*parts[0], "computed"], totals.tolist(), strict=True))
 
-    def accumulate(self, step: Step) -> dict[str, float]:
-        """Forward and backward: the first half of `step`."""
+    def _accumulate(self, step: Step) -> dict[str, float]:
         divisor, parts = loss_divisor(step.examples, self.config.objective), []
         for batch in step.micro_batches:
             parts.append(self._loss_sums(batch))
@@ -150,8 +149,8 @@ class Trainer:
         sums = self._add_up(parts, sum(len(batch.edges.tree.tokens) for batch in step.micro_batches))
         return averages(sums, divisor) | {"tokens/computed": int(sums["computed"])}
 
-    def update(self, loss: float) -> dict[str, float]:
-        """The second half of `step`. A loss or gradient that is not finite stops every rank with its weights intact."""
+    def _update(self, loss: float) -> dict[str, float]:
+        """A loss or gradient that is not finite stops every rank with its weights intact."""
         training = self.config.training
         rate = learning_rate(self.done, self.total, training.learning_rate, training.warmup_ratio)
         if not math.isfinite(loss) or not math.isfinite(norm := self.engine.update(rate)):
@@ -165,9 +164,9 @@ class Trainer:
     def step(self, step: Step) -> dict[str, float]:
         """Train on one step, and return its line of `metrics.jsonl`."""
         started = time.perf_counter()
-        figures = self.accumulate(step)
+        figures = self._accumulate(step)
         return {
-            **self.update(figures["loss"]),
+            **self._update(figures["loss"]),
             "examples": len(step.examples),
             "pairs": sum(len(example.answers) - 1 for example in step.examples),
             "micro_batches": len(step.micro_batches),

@@ -1,0 +1,15 @@
+# One GPU. With more, give each at least 8 examples a step: every rank computes the instruction itself.
+#   deepspeed --num_gpus 1 pvminer_fast/train.py --config configs/llama-3.1-8b.yaml model=SFT_ADAPTER data.train=PAIRS
+model: meta-llama/Llama-3.1-8B-Instruct
+output_dir: runs/llama-3.1-8b
+data:
+  train: pairs.jsonl
+  codebook: pv-miner
+objective: {name: pvminer}
+lora: {rank: 16, alpha: 32}
+training:
+  epochs: 3
+  examples_per_step: 8
+  learning_rate: 2.0e-4
+  warmup_ratio: 0.1
+  precision: bf16

@@ -1,0 +1,105 @@
+"""Train for a few steps and, at each, compare the loss and every gradient with `Plain` at the same weights.
+
+As a module under a launcher, it runs the scenarios in a JSON file and writes their results beside it.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import peft
+import torch
+from transformers import AutoModelForCausalLM
+
+from pvminer_fast.batching.dataset import prepare_examples
+from pvminer_fast.batching.tokens import ChatTokenizer
+from pvminer_fast.config import Config
+from pvminer_fast.schema import merge
+from pvminer_fast.training import ranks
+from pvminer_fast.training.job_setup import Setup
+from pvminer_fast.training.model import load_model
+from pvminer_fast.training.trainer import Trainer
+from tests.support import pairs
+from tests.support.plain import Plain, with_lora
+
+BASE = {
+    "output_dir": "unused",
+    "data": {"train": "unused"},
+    "objective": {"threshold": 0.002},  # so that a tiny random model has tokens on both sides of the gate
+    "lora": {"rank": 4, "alpha": 6},
+    "training": {
+        "examples_per_step": 4,
+        "max_steps": 3,
+        "learning_rate": 3e-3,
+        "precision": "fp32",
+        "max_grad_norm": 0,
+    },
+}
+
+
+def start(settings):
+    config = Config.model_validate(merge(BASE, settings))
+    tokenizer = ChatTokenizer.load(config.model)
+    source, examples = tokenizer.source, prepare_examples(pairs.examples(), config, tokenizer)
+    setup = Setup.resolve(config, source.config, source.adapter_config)
+    adapter = setup.adapter.load(source.adapter) if source.adapter else None
+    trainer = Trainer(setup, load_model(source, setup), examples, examples, adapter)
+    trainer.score_reference()
+
+    model = AutoModelForCausalLM.from_pretrained(source.base, dtype=torch.float64).to(setup.device)
+    if source.adapter:
+        model = peft.PeftModel.from_pretrained(model, source.adapter, is_trainable=True)
+    elif config.lora:
+        model = with_lora(model, config.lora.rank, config.lora.alpha)
+    return trainer, Plain(model.double(), examples, config.objective)
+
+
+def whole(trainer, part):
+    tensors = {name: trainer.engine.whole(name, part) for name in trainer.engine.parameters}
+    return trainer.setup.adapter.named(tensors["adapter"]) if trainer.setup.adapter else tensors
+
+
+@torch.no_grad()
+def copy_weights(trainer, plain):
+    weights = whole(trainer, "weight")
+    for name, parameter in plain.trained().items():
+        parameter.copy_(weights[name])
+
+
+def compare(settings):
+    """The largest relative errors seen, and facts that show the scenario tested what it meant to."""
+    trainer, plain = start(settings)
+    result = {"loss": 0.0, "gradient": 0.0, "norm": 0.0, "losses": [], "micro_batches": 0, "gate_shares": []}
+    momentum = {}
+    for step in trainer.steps():
+        copy_weights(trainer, plain)
+        figures, wanted = trainer.step(step), plain.backward(step.examples)
+        # The gradient that Adam was really given shows in the change of its first moment.
+        before, momentum = momentum, whole(trainer, "exp_avg")
+        gradients = {name: (value - 0.9 * before.get(name, 0)) / 0.1 for name, value in momentum.items()}
+        exact = {name: parameter.grad for name, parameter in plain.trained().items()}
+        assert gradients.keys() == exact.keys()
+        norm = torch.stack([gradient.norm() for gradient in exact.values()]).norm().item()
+        # The floor is for gradients that are 0 in theory, such as that of A while B is 0.
+        errors = [(gradients[name] - value).norm() / (value.norm() + 1e-3 * norm) for name, value in exact.items()]
+        seen = {"loss": abs(figures["loss"] / wanted - 1), "gradient": max(errors).item()}
+        seen["norm"] = abs(figures["grad_norm"] / norm - 1)
+        result |= {name: max(result[name], error) for name, error in seen.items()}
+        result["losses"].append(figures["loss"])
+        result["gate_shares"].append(figures["gate/share"])
+        result["micro_batches"] = max(result["micro_batches"], len(step.micro_batches))
+    parameters = list(trainer.model.parameters())
+    held = sum(p.numel() + (p.ds_tensor.numel() if hasattr(p, "ds_tensor") else 0) for p in parameters)
+    result["share_held"] = held / sum(getattr(p, "ds_numel", p.numel()) for p in parameters)
+    copy_weights(trainer, plain)
+    result["validation"] = abs(trainer.validate()["loss"] / plain.backward(trainer.validation) - 1)
+    trainer.engine.close()
+    return result
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[-1])
+    with ranks.process_group():
+        results = {name: compare(settings) for name, settings in json.loads(path.read_text()).items()}
+        if ranks.rank() == 0:
+            path.with_name("results.json").write_text(json.dumps(results))

@@ -1,0 +1,87 @@
+"""The method with nothing shared or fused: separate sequences, full logits, PEFT's LoRA and the equations in full."""
+
+import copy
+import math
+from collections import Counter
+
+import peft
+import torch
+from torch.nn.functional import logsigmoid
+
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+def with_lora(model, rank, alpha, targets=PROJECTIONS, **settings):
+    return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets, **settings))
+
+
+def answer_logprobs(model, prompt, answer):
+    ids = torch.tensor([*prompt.tolist(), *answer.tolist()], device=model.device)
+    logits = model(ids[None, :-1], logits_to_keep=len(answer)).logits[0]
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return logits.log_softmax(-1).gather(1, ids[len(prompt) :, None])[:, 0]
+
+
+class Plain:
+    """The reference model is `model` as it is now; `examples` are the whole data set."""
+
+    def __init__(self, model, examples, objective):
+        self.model, self.objective = model, objective
+        self.frozen = copy.deepcopy(model).requires_grad_(False)
+        counts = Counter(code for example in examples for code in example.codes or ["no annotation"])
+        raw = [max(1 / counts[code] for code in example.codes or ["no annotation"]) for example in examples]
+        weights = [min(3, value * len(raw) / sum(raw)) for value in raw]
+        self.class_weights = dict(zip(examples, weights, strict=True))
+
+    def trained(self):
+        parameters = self.model.named_parameters()
+        return {name.replace(".default", ""): value for name, value in parameters if value.requires_grad}
+
+    def _weights(self, roles, scaffold):
+        table = self.objective.weights
+        named = ((1, table.code), (2, table.sub_code), (4, table.span))
+        values = [max((weight for bit, weight in named if role & bit), default=scaffold) for role in roles]
+        return torch.tensor(values, device=self.model.device)
+
+    def _reward(self, example, answer, other):
+        """r and the policy's log-probs."""
+        logprobs = answer_logprobs(self.model, example.prompt, answer.ids)
+        reference = 0 if self.objective.name == "simpo" else answer_logprobs(self.frozen, example.prompt, answer.ids)
+        weights = self._weights(answer.roles, self.objective.weights.scaffold)
+        first = next(place for place, (a, b) in enumerate(zip(answer.ids, other.ids, strict=False)) if a != b)
+        weights[first] = max(weights[first], self.objective.weights.divergence)
+        reward = (weights * (logprobs - reference)).sum()
+        return (reward / weights.sum() if self.objective.normalize and weights.any() else reward), logprobs
+
+    def pair_loss(self, example, rejected):
+        objective, chosen = self.objective, example.answers[0]
+        (c, logprobs), (j, _) = self._reward(example, chosen, rejected), self._reward(example, rejected, chosen)
+        beta, n_c, n_j = objective.beta, len(chosen.ids), len(rejected.ids)
+        preference = {
+            "pvminer": -logsigmoid(beta * (c - j)),
+            "dpo": -logsigmoid(beta * (c - j)),
+            "ipo": (c / n_c - j / n_j - 1 / (2 * beta)) ** 2,
+            "simpo": -logsigmoid(2 * (c / n_c - j / n_j) - 0.5),
+            "cal_dpo": -logsigmoid(c - j) + (c - 1 / (2 * beta)) ** 2 + (j + 1 / (2 * beta)) ** 2,
+            "dpop": -logsigmoid(0.3 * (c - j - 50 * max(0, -c))),
+        }[objective.name]
+        if objective.name != "pvminer":
+            return preference
+        gates = (logprobs < math.log(objective.threshold)) * self._weights(chosen.roles, objective.gate_scaffold)
+        gate = (gates * -logprobs).sum() / max(1, gates.sum())
+        return self.class_weights[example] * (preference + objective.gate_weight * gate)
+
+    def backward(self, examples):
+        """Leave the step's gradient in the model, and return its loss."""
+        self.model.zero_grad()
+        if self.objective.name == "sft":
+            count = sum(len(example.answers[0].ids) for example in examples)
+            losses = (-answer_logprobs(self.model, each.prompt, each.answers[0].ids).sum() for each in examples)
+        else:
+            count = sum(len(example.answers) - 1 for example in examples)
+            losses = (self.pair_loss(example, rejected) for example in examples for rejected in example.answers[1:])
+        total = 0
+        for loss in losses:
+            (loss / count).backward()
+            total += loss.item() / count
+        return total

@@ -1,0 +1,92 @@
+"""The fast path gives the loss and gradients of separate sequences with full logits."""
+
+import json
+import math
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from tests.support import launch, lockstep
+from tests.support.plain import with_lora
+from tests.support.tiny import save_tiny_model
+
+SHARDED = {"shard_weights": True}
+SCENARIOS = {
+    "lora": ("qwen", {}),
+    "lora, sharded, one example a micro-batch": ("qwen", {"training": SHARDED | {"tokens_per_micro_batch": 1}}),
+    "lora, sharded, untied, recomputed": ("llama", {"training": SHARDED | {"recompute": True}}),
+    "from an adapter, offloaded": ("adapter", {"training": {"offload": "all", "tokens_per_micro_batch": 250}}),
+    "all weights, tied, sharded": ("qwen", {"lora": None, "training": SHARDED | {"tokens_per_micro_batch": 250}}),
+    "all weights, untied, sharded, recomputed, sft": (
+        "llama",
+        {"lora": None, "objective": {"name": "sft"}, "training": SHARDED | {"recompute": True}},
+    ),
+    "all weights, whole, offloaded": ("llama", {"lora": None, "training": {"offload": "optimizer"}}),
+}
+
+
+@pytest.fixture(scope="module")
+def scenarios(tiny_qwen, tiny_llama, sft_adapter):
+    models = {"qwen": tiny_qwen, "llama": tiny_llama, "adapter": sft_adapter}
+    return {name: {"model": str(models[model]), **settings} for name, (model, settings) in SCENARIOS.items()}
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(scenarios, tmp_path_factory):
+    path = tmp_path_factory.mktemp("ranks") / "scenarios.json"
+    path.write_text(json.dumps(scenarios))
+    statuses, output = launch.finish(launch.start_ranks(2, "-m", "tests.support.lockstep", path))
+    assert statuses == [0, 0], output
+    return json.loads(path.with_name("results.json").read_text())
+
+
+def assert_exact(result):
+    assert max(result[name] for name in ("loss", "gradient", "norm", "validation")) < 1e-4, result
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_one_rank(one_rank, scenarios, name):
+    result = lockstep.compare(scenarios[name])
+    assert_exact(result)
+    assert any(0 < share < 1 for share in result["gate_shares"])
+    assert (result["micro_batches"] > 1) == ("tokens_per_micro_batch" in SCENARIOS[name][1].get("training", {}))
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_two_ranks(on_two_ranks, name):
+    """The second step has one example, so one rank runs a filler."""
+    assert_exact(on_two_ranks[name])
+    if "sharded" in name:
+        assert on_two_ranks[name]["share_held"] < 0.51
+
+
+@pytest.mark.parametrize("lora", [{"rank": 4, "alpha": 6}, None])
+def test_through_the_triton_kernels(one_rank, tiny_qwen, lora):
+    training = SHARDED | {"kernels": "triton", "max_steps": 2, "examples_per_step": 2}
+    assert_exact(lockstep.compare({"model": str(tiny_qwen), "lora": lora, "training": training}))
+
+
+@pytest.mark.parametrize("objective", [
+    {"name": "dpo"}, {"name": "ipo"}, {"name": "simpo"}, {"name": "cal_dpo"}, {"name": "dpop"}, {"name": "sft"},
+    {"normalize": True}, {"weights": {"divergence": 1.5, "span": 0}, "gate_scaffold": 0},
+    {"weights": {"scaffold": 1}, "normalize": True, "threshold": 0.66},
+], ids=str)  # fmt: skip
+def test_objectives(one_rank, sft_adapter, objective):
+    result = lockstep.compare({"model": str(sft_adapter), "objective": objective, "training": {"max_steps": 2}})
+    assert_exact(result)
+    if objective.get("name") == "dpo":
+        assert result["losses"][0] == pytest.approx(math.log(2), abs=1e-4)
+        assert result["losses"][1] != pytest.approx(math.log(2), abs=1e-2)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mistral"])
+def test_other_architectures(one_rank, tmp_path, family):
+    assert_exact(lockstep.compare({"model": str(save_tiny_model(tmp_path, family)), "training": {"max_steps": 2}}))
+
+
+def test_an_adapter_on_some_projections_with_rslora(one_rank, tiny_llama, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny_llama)
+    with_lora(model, 4, 6, ["q_proj", "v_proj", "up_proj"], use_rslora=True, init_lora_weights=False).save_pretrained(
+        tmp_path
+    )
+    assert_exact(lockstep.compare({"model": str(tmp_path), "training": {"max_steps": 2}}))
