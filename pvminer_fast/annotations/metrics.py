@@ -12,7 +12,7 @@ from pvminer_fast.annotations.matching import match, spans_overlap
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.tables import FORMAT_VERSION
-from pvminer_fast.annotations.triples import Triple, parse_output
+from pvminer_fast.annotations.triples import Output, Triple, parse_output
 
 METRICS = {"code": "Code", "sub_code": "Sub-code", "span": "Span", "triple": "Triple"}
 RESAMPLES = 2000
@@ -70,7 +70,8 @@ def score(
     messages: Sequence[Message], replies: Sequence[Reply], codebook: Codebook, baseline: Sequence[Reply] | None = None
 ) -> Evaluation:
     """Score the replies to `messages`, and compare them with a baseline's replies to the same messages."""
-    tallies, classes = _tally(messages, replies, codebook)
+    outputs = [parse_output(reply.output) for reply in replies]
+    tallies, classes = _tally(messages, outputs, codebook)
     resampled = _resampled_f1(tallies, messages)
     metrics: dict[str, Any] = {}
     for index, name in enumerate(METRICS):
@@ -79,10 +80,10 @@ def score(
             per_class = {label: _score(tally) for label, tally in classes[name].items() if tally.any()}
             metrics[name] |= {"per_class": per_class, "macro_f1": _mean([one.f1 for one in per_class.values()])}
     outside = sum(not codebook.allows(triple, one.direction) for one in messages for triple in one.triples)
-    rates = _rates(messages, replies, codebook)
+    rates = _rates(messages, replies, outputs, codebook)
     evaluation = Evaluation(messages=len(messages), gold_outside_codebook=outside, rates=rates, **metrics)
     if baseline is not None:
-        other, _ = _tally(messages, baseline, codebook)
+        other, _ = _tally(messages, [parse_output(reply.output) for reply in baseline], codebook)
         gains, spread = _f1(tallies.sum(0)) - _f1(other.sum(0)), resampled - _resampled_f1(other, messages)
         evaluation.against_baseline = {
             name: Difference(f1=gains[index], interval=_interval(spread[:, index]))
@@ -92,7 +93,7 @@ def score(
 
 
 def _tally(
-    messages: Sequence[Message], replies: Sequence[Reply], codebook: Codebook
+    messages: Sequence[Message], outputs: Sequence[Output], codebook: Codebook
 ) -> tuple[Tallies, dict[str, dict[str, Tallies]]]:
     """Tallies for each message and metric, and for each Code and Sub-code over all messages."""
     classes = {
@@ -100,8 +101,8 @@ def _tally(
         "sub_code": {label: np.zeros(3) for label in codebook.sub_codes},
     }
     tallies = np.zeros((len(messages), len(METRICS), 3))
-    for row, message, reply in zip(tallies, messages, replies, strict=True):
-        gold, predicted = message.triples, parse_output(reply.output).triples
+    for row, message, output in zip(tallies, messages, outputs, strict=True):
+        gold, predicted = message.triples, output.triples
         for field, known in enumerate(classes.values()):
             wanted, given = ({triple[field] for triple in side} & known.keys() for side in (gold, predicted))
             row[field] = _compare(wanted, given)
@@ -146,8 +147,9 @@ def _mean(values: Sequence[float]) -> float | None:
     return sum(values) / len(values) if values else None
 
 
-def _rates(messages: Sequence[Message], replies: Sequence[Reply], codebook: Codebook) -> Rates:
-    outputs = [parse_output(reply.output) for reply in replies]
+def _rates(
+    messages: Sequence[Message], replies: Sequence[Reply], outputs: Sequence[Output], codebook: Codebook
+) -> Rates:
     given = [(message, triple) for message, output in zip(messages, outputs, strict=True) for triple in output.triples]
     return Rates(
         valid_json=_mean([output.valid_json for output in outputs]),

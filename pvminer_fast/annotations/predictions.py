@@ -50,4 +50,4 @@ def _read_reply(row: Row) -> Reply:
     output = row.text("output")
     if row["cut_off"] is not None:
         return Reply(output, fold(row.text("cut_off")) in ("true", "1"))
-    return Reply(output, not parse_output(output).valid_json and output.count("{") > output.count("}"))
+    return Reply(output, output.count("{") > output.count("}") and not parse_output(output).valid_json)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import re
 import warnings
 import zipfile
@@ -97,12 +98,15 @@ def resolve(path: str | Path) -> Path:
 def read_text(path: Path) -> str:
     encodings = ["utf_8", "utf_16", "cp1252"]
     try:
-        found = charset_normalizer.from_bytes(path.read_bytes(), cp_isolation=encodings, preemptive_behaviour=False)
+        found = charset_normalizer.from_bytes(
+            path.read_bytes(), threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
+        )
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}. Check the path.") from None
-    if (best := found.best()) is None:
+    if not found:
         raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    return str(best)
+    # The first encoding that fits, not the library's likeliest: it takes UTF-8 with a few symbols for Windows-1252.
+    return str(min(found, key=lambda match: min(map(encodings.index, match.could_be_from_charset))))
 
 
 def read_rows(source: str | Path) -> Iterator[Row]:

@@ -54,11 +54,10 @@ def _loads(text: str) -> Any:
 
 
 def _as_triple(item: Any) -> Triple | None:
-    if not isinstance(item, dict) or any(key not in item for key in KEYS):
-        return None
-    code, sub_code, span = (item[key] for key in KEYS)
-    values = (code, NO_SUB_CODE if sub_code in (None, "") else sub_code, span)
-    return Triple(*values) if all(isinstance(value, str) for value in values) else None
+    match item:
+        case {"Code": str(code), "Sub-code": str() | None as sub_code, "Span": str(span)}:
+            return Triple(code, sub_code or NO_SUB_CODE, span)
+    return None
 
 
 def locate(span: str, text: str) -> tuple[int, int] | None:

@@ -37,23 +37,23 @@ def predict_in_process(config: Config, model: Path, data: Path, output: Path) ->
 
 def _wait(command: Sequence[str], what: str) -> None:
     """Run the command. SIGTERM and SIGUSR1 go on to it as SIGTERM, which every launcher hands to its ranks."""
-    try:
-        child = subprocess.Popen(command, stdout=2)  # our own standard output is for the scores
-    except OSError as error:
-        raise UserError(f"launcher: cannot start `{command[0]}`: {error.strerror}.") from None
+    children: list[subprocess.Popen[bytes]] = []
     received = []
 
     def forward(number: int, frame: object) -> None:
         received.append(number)
-        if number != signal.SIGINT:  # a terminal sends Ctrl-C to the child itself
+        for child in children if number != signal.SIGINT else ():  # a terminal sends Ctrl-C to the child itself
             child.terminate()
 
-    numbers = (
-        (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    )
+    numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT] * (threading.current_thread() is threading.main_thread())
     earlier = {number: signal.signal(number, forward) for number in numbers}
     try:
-        status = child.wait()
+        children.append(subprocess.Popen(command, stdout=2))  # our own standard output is for the scores
+        if received:
+            children[0].terminate()
+        status = children[0].wait()
+    except OSError as error:
+        raise UserError(f"launcher: cannot start `{command[0]}`: {error.strerror}.") from None
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)

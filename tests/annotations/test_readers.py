@@ -94,7 +94,14 @@ def test_the_authors_layout_keeps_its_prompt_and_direction(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["\U0001f60a\U0001f64f\U0001f48a" * 9, "\u6211\u5f88\u75db ok", "\u00c3\u00a9 \u00b5g", "a\u2028b"]
+    "text",
+    [
+        "\U0001f60a\U0001f64f\U0001f48a" * 9,
+        "\u6211\u5f88\u75db ok",
+        "\u00c3\u00a9 \u00b5g",
+        "a\u2028b",
+        "<i>$\\x$\u75db",
+    ],
 )
 def test_utf8_is_never_taken_for_another_encoding(tmp_path, text):
     (tmp_path / "a.jsonl").write_bytes(json.dumps({"text": text}, ensure_ascii=False).encode())

@@ -1,0 +1,197 @@
+import base64
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.config import load_config
+from pvminer_fast.errors import UserError
+from pvminer_fast.pipeline import processes
+from pvminer_fast.pipeline import run as stages
+from pvminer_fast.pipeline.ledger import Ledger, open_ledger
+from pvminer_fast.pipeline.results import Results
+from tests.annotations.support import MARKER, answer, read_jsonl, write_jsonl
+
+STORED = Path(__file__).parents[1] / "annotations" / "stored"
+
+
+@pytest.fixture
+def again(finished, tmp_path, monkeypatch):
+    """Runs a copy of the finished run again, and returns which of the stages that hold a model it started.
+
+    Training is replaced by the finished run's result under another name, and prediction by `replies`.
+    """
+    monkeypatch.chdir(shutil.copytree(finished.folder, tmp_path / "copy"))
+    started = []
+
+    def train(config):
+        started.append(config.output_dir.name)
+        shutil.copytree(finished.out / config.output_dir.name, config.output_dir)
+        (config.output_dir / "adapter" / "tokenizer_note").write_text(config.model_dump_json())
+
+    def predict(config, model, data, output):
+        started.append(output.stem)
+        rows = read_jsonl(data)
+        write_jsonl(output, [{"id": row["id"], "output": run.replies(output.stem, row)} for row in rows])
+
+    def run(*overrides):
+        started.clear()
+        stages.run(load_config("config.yaml", overrides))
+        return list(started)
+
+    run.replies = lambda name, row: answer()
+    monkeypatch.setattr(stages, "train_in_process", train)
+    monkeypatch.setattr(stages, "predict_in_process", predict)
+    return run
+
+
+def readable(report):
+    """The page with its images' text."""
+    page = report.read_text()
+    return page + "".join(base64.b64decode(image).decode() for image in re.findall(r'base64,([^"]+)"', page))
+
+
+def test_two_ranks_go_through_every_stage(finished):
+    assert finished.log.count("2 rank(s) on cpu") == 2
+    assert all((finished.out / name).exists() for name in stages.OUTPUTS)
+    sft, preference = (read_jsonl(finished.out / name / "metrics.jsonl") for name in ("sft", "preference"))
+    assert (len(sft), len(preference)) == (3, 2)
+    assert preference[0]["rewards/margins"] == pytest.approx(0, abs=1e-4)
+    trained_on = json.loads((finished.out / "preference/resolved_config.json").read_text())["config"]["model"]
+    assert Path(trained_on) == finished.out / "sft/adapter"
+    train = {row["id"] for row in read_jsonl(finished.out / "data/train.jsonl")}
+    assert {row["id"] for row in read_jsonl(finished.out / "pairs.jsonl")} == train
+    assert Results.load(finished.out / "results.json").models["preference"].test.rates.cut_off == 1
+
+
+def test_text_stays_in_private_files(finished):
+    holders = [path for path in finished.out.rglob("*") if path.is_file() and MARKER.encode() in path.read_bytes()]
+    assert {path.name for path in holders} == {"train.jsonl", "validation.jsonl", "test.jsonl", "pairs.jsonl"}
+    assert {path.stat().st_mode & 0o777 for path in holders} == {0o600}
+    assert MARKER not in finished.log + readable(finished.out / "report.html")
+
+
+def test_nothing_is_redone_for_settings_that_change_no_result(again):
+    before = {name: Path("out", name).stat().st_mtime_ns for name in stages.OUTPUTS}
+    assert again("training.save_every=1", "training.offload=all", "predict.batch_size=1", "launcher=null") == []
+    assert {name: Path("out", name).stat().st_mtime_ns for name in stages.OUTPUTS} == before
+
+
+AFTER_PAIRS = ["preference", "preference-validation", "preference-test"]
+EVERYTHING = ["sft", "sft-validation", "preference", "preference-validation", "sft-test", "preference-test"]
+
+
+@pytest.mark.parametrize(
+    ("change", "redone"),
+    [
+        ("objective.beta=0.1", AFTER_PAIRS),
+        ("pairs.kinds=[extra]", AFTER_PAIRS),
+        ("predict.max_new_tokens=7", ["sft-validation", "preference-validation", "sft-test", "preference-test"]),
+        ("sft.learning_rate=0.01", EVERYTHING),
+        ("data.system=Be brief.", EVERYTHING),
+        ("objective.name=sft", []),
+    ],
+)
+def test_a_change_redoes_just_what_depends_on_it(again, monkeypatch, change, redone):
+    monkeypatch.setattr(stages._Stages, "_report", lambda *_: None)
+    assert again(change) == redone
+
+
+def test_other_test_messages_retrain_nothing(again):
+    write_jsonl(Path("test.jsonl"), read_jsonl(Path("test.jsonl"))[1:])
+    assert again() == ["sft-test", "preference-test"]
+    assert "3 test" in Path("out/report.html").read_text()
+
+
+@pytest.mark.parametrize(("better", "other"), [("preference", "sft"), ("sft", "preference")])
+def test_validation_alone_chooses_the_exported_model(again, monkeypatch, better, other):
+    exported = []
+    monkeypatch.setattr(stages._Stages, "_export", lambda self, model: exported.append(model.parent.name))
+    monkeypatch.setattr(stages._Stages, "_report", lambda *_: None)
+    right = (f"{better}-validation", f"{other}-test")
+    again.replies = lambda name, row: json.dumps({"results": row["annotations"] if name in right else []})
+    again("predict.max_new_tokens=7")
+    assert exported == [better]
+    assert ("did not beat" in Results.load(Path("out/results.json")).verdict) == (better == "sft")
+
+
+def test_the_report_is_offline_and_shows_labels_and_asked_for_text_as_text(again):
+    book = Codebook.load("pv-miner").model_dump()
+    book["codes"]["<i>$\\x$\u75db"] = {}
+    Path("book.yaml").write_text(json.dumps(book))
+    again.replies = lambda name, row: answer(*(("<i>$\\x$\u75db", "None", one["Span"]) for one in row["annotations"]))
+    again("data.codebook=book.yaml", "report.examples=2")
+    page = readable(Path("out/report.html"))
+    assert page.count(f"&lt;b&gt;{MARKER}&lt;/b&gt;") == 2
+    assert page.count("&lt;i&gt;$\\x$\u75db</text>") == 2  # in each model's heat map
+    assert not re.search(r'<[bi]>|<script|<link|(src|href)="(?!data:|#)', page)
+    assert all(title in page for title in ("under the gate", "likelihood of the chosen", "F1 against frequency"))
+
+
+def test_superseded_training_is_kept_and_comes_back(tmp_path):
+    trained = []
+
+    def train(key):
+        def work(folder):
+            trained.append(key)
+            folder.mkdir()
+            (folder / "adapter").write_text(key)
+
+        return Ledger(tmp_path).stage("sft", key, work, result="adapter").read_text()
+
+    assert [train(key) for key in "abab"] == [*"abab"]
+    assert trained == [*"ab"]
+
+
+def test_a_stage_that_failed_is_run_again_in_its_own_folder(tmp_path):
+    def fail(folder):
+        folder.mkdir()
+        (folder / "checkpoint").touch()
+        raise UserError
+
+    with pytest.raises(UserError):
+        Ledger(tmp_path).stage("sft", "key", fail, result="adapter")
+    resume = lambda folder: (folder / "checkpoint").rename(folder / "adapter")  # noqa: E731
+    assert Ledger(tmp_path).stage("sft", "key", resume, result="adapter").exists()
+
+
+def test_inputs_strangers_files_and_other_runs_are_respected(again):
+    with pytest.raises(UserError, match="is an input"):
+        again("data.test=out/data/test.jsonl", "data.group_by=null")
+    Path("report.html").write_text("mine")
+    with pytest.raises(UserError, match=r"report\.html was not written by `run`"):
+        again("output_dir=.")
+    with open_ledger(Path("out")), pytest.raises(UserError, match="Another run"):
+        again()
+    with pytest.raises(UserError, match="holds pairs"):
+        again("data.train=out/pairs.jsonl")
+
+
+def test_stored_runs_open_and_newer_ones_are_refused(tmp_path):
+    assert Results.load(STORED / "results-1.json").exported == "sft"
+    (tmp_path / "run.json").write_text('{"format_version": 1, "stages": {"run.json": ["key", true]}}')
+    assert Ledger(tmp_path).stage("run.json", "key", pytest.fail).exists()
+    (tmp_path / "run.json").write_text('{"format_version": 2}')
+    for reader, path in ((Ledger, tmp_path), (Results.load, tmp_path / "run.json")):
+        with pytest.raises(UserError, match="format version 2"):
+            reader(path)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_reaches_the_trainer_and_stops_the_run(tmp_path, number):
+    (launcher := tmp_path / "launcher.py").write_text(
+        "import os, signal\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])\n"
+        f"os.kill({os.getpid()}, {number})\n"
+        f"signal.sigtimedwait([signal.SIGTERM], 30) and open({str(tmp_path / 'saved')!r}, 'w')\n"
+    )
+    config = load_config("demo", [f"launcher={sys.executable} {launcher}", f"output_dir={tmp_path}"])
+    with pytest.raises(UserError, match="Stopped by a signal"):
+        processes.train_in_process(config)
+    assert (tmp_path / "saved").exists()
