@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -20,7 +21,8 @@ from pvminer_fast.errors import UserError
 from pvminer_fast.pipeline.settings import PredictConfig, ReportConfig, SplitConfig
 from pvminer_fast.schema import Section, merge, parse_yaml, validate
 
-UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+_NUMBER_AS_NAME = BeforeValidator(lambda value: str(value) if type(value) is int else value)
+UserPath = Annotated[Path, _NUMBER_AS_NAME, AfterValidator(Path.expanduser)]
 Share = Annotated[float, Field(ge=0, le=1)]
 PairKind = Literal["confusion", "missing", "extra"]
 

@@ -91,7 +91,7 @@ class Probe:
         logprobs = -self.normal(500).detach().float().abs()
         offsets = torch.tensor([0, 300, 300, 301, 700], device=self.device)
         weights = self.normal(2, 700, trainable=False).float().relu()
-        rest = self._integers(500, 700), offsets, *weights, -0.4
+        rest: tuple[Any, ...] = self._integers(500, 700), offsets, *weights, -0.4
         return compare(
             lambda values: AnswerSums.apply(values, *rest),
             lambda values: head_reference.answer_sums(values, *rest),

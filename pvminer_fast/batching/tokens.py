@@ -129,9 +129,9 @@ class ChatTokenizer:
     def prompt_ids(self, prompts: Iterable[Prompt]) -> list[PromptIds]:
         """The ids of the chat template over each prompt, with the generation prompt."""
         texts = [self._render(prompt) for prompt in prompts]
-        known = self._instruction
-        if not known.cut or not all(text.startswith(known.text) for text in texts):
-            self._instruction = known = _Instruction(os.path.commonprefix(texts), self._encoder)  # noqa: RUF071
+        known, common = self._instruction, os.path.commonprefix(texts)  # noqa: RUF071
+        if not common.startswith(known.text) or len(common) > 1.1 * len(known.text):
+            self._instruction = known = _Instruction(common, self._encoder)
         found = []
         for text, tail in zip(texts, self._encoder.encode_batch_fast([t[known.cut :] for t in texts]), strict=True):
             ids = tail.ids

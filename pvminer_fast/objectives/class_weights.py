@@ -17,7 +17,7 @@ _RAW_WEIGHT = {
 
 def class_weights(codes: Sequence[Set[str]], objective: ObjectiveConfig) -> np.ndarray:
     """A weight for each example of a whole data set, from the Codes of its gold answer."""
-    classes = [own or {None} for own in codes]  # "no annotation" is a class of its own
+    classes = [own or {""} for own in codes]  # "no annotation" is a class of its own
     counts = Counter(code for own in classes for code in own)
     rarest = np.array([_RAW_WEIGHT[objective.class_weights](min(counts[code] for code in own)) for own in classes])
     raw = rarest**objective.class_weight_power

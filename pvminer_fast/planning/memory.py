@@ -1,8 +1,9 @@
 """One rank's device memory in training, and the micro-batch size and recomputation that it allows. No torch here."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
+from pvminer_fast.config import Config
 from pvminer_fast.planning.shapes import ModelShape
 
 HEAD_SCRATCH = 216 * 2**20
@@ -31,6 +32,14 @@ class MemoryModel:
     def should_shard(self, memory: float) -> bool:
         return self.ranks > 1 and self.shape.parameters * self.width > WHOLE_WEIGHTS_SHARE * memory
 
+    def placed(self, config: Config, memory: float) -> Self:
+        """With the config's offload, and `training.shard_weights` resolved for a device with `memory` free."""
+        training, zero = config.training, config.deepspeed.get("zero_optimization", {})
+        sharded = training.shard_weights
+        if sharded == "auto":
+            sharded = any(key.startswith(("stage3_", "offload_param")) for key in zero) or self.should_shard(memory)
+        return replace(self, shard_weights=sharded or training.offload == "all", offload=training.offload)
+
     def weights(self) -> float:
         """The model's own weights, with those that are gathered at any one time."""
         shape = self.shape
@@ -49,7 +58,7 @@ class MemoryModel:
             return states + self.width * self.trainable * (2 + (self.ranks > 1) / self.ranks)
         return states + 4 * self.shape.layer_parameters
 
-    def _layer_activations(self) -> float:
+    def layer_activations(self) -> float:
         """What one token leaves in one layer for backward."""
         shape = self.shape
         saved = 4 * shape.hidden + 2 * shape.query_width + 2 * shape.kv_width + 2 * shape.mlp
@@ -60,7 +69,7 @@ class MemoryModel:
 
     def activations(self, tokens: int, recomputed: int = 0, rows: int | None = None) -> float:
         """At the peak of a micro-batch with `rows` scored edges. The `recomputed` layers keep only their input."""
-        shape, layer = self.shape, self._layer_activations()
+        shape, layer = self.shape, self.layer_activations()
         kept = max(1, shape.layers - recomputed) * layer + (recomputed + 2) * shape.hidden * self.width
         in_layer = tokens * (2 * shape.mlp + 2 * shape.hidden) * self.width
         in_head = (tokens if rows is None else rows) * shape.hidden * (4 + 2 * self.width) + HEAD_SCRATCH

@@ -49,7 +49,7 @@ class AdapterLayout:
     def resolve(cls, shape: ModelShape, lora: LoraConfig | None, saved: Mapping[str, Any] | None) -> Self | None:
         """From the config's `lora`, and the `adapter_config.json` of the adapter that is trained further, if any."""
         if saved is None:
-            return lora and cls(shape, lora.rank or DEFAULT_RANK, lora.alpha or DEFAULT_ALPHA)
+            return cls(shape, lora.rank or DEFAULT_RANK, lora.alpha or DEFAULT_ALPHA) if lora else None
         if lora is None:
             raise UserError("lora: null contradicts `model`, which is an adapter. Merge it with `pvminer-fast export`.")
         targets = saved.get("target_modules")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from huggingface_hub import save_torch_state_dict
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
@@ -88,16 +89,16 @@ def save_output(trainer: Trainer, folder: Path, tokenizer: ChatTokenizer) -> Non
             if layout:
                 layout.save(state["adapter"], partial, tokenizer.source.base_name)
             else:
-                _save_model(trainer.model, state, partial)
+                _save_model(trainer.model, state, partial, tokenizer.end_of_turn)
             tokenizer.tokenizer.save_pretrained(partial)
 
     ranks.on_first(write)
 
 
-def _save_model(model: Any, state: dict[str, Any], folder: Path) -> None:
-    """`save_pretrained` would wait for the other ranks, and record our attention function in the config."""
-    from huggingface_hub import save_torch_state_dict
-
+def _save_model(model: Any, state: dict[str, Any], folder: Path, end_of_turn: int) -> None:
+    """Not `save_pretrained`, which would wait for the other ranks."""
     model.config.save_pretrained(folder)
+    ends = model.generation_config.eos_token_id
+    model.generation_config.eos_token_id = sorted({end_of_turn, *(ends if isinstance(ends, list) else [ends])} - {None})
     model.generation_config.to_json_file(folder / "generation_config.json")
     save_torch_state_dict(state, folder, metadata={"format": "pt"})

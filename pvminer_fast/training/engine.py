@@ -87,7 +87,7 @@ class Engine:
 
     def assign(self, name: str, flat: Any, part: str = "weight") -> None:
         """Set a `weight` or a moment from its flattened values, of which only this rank's slice is read."""
-        parameter: nn.Parameter | Any = self.parameters[name]
+        parameter: Any = self.parameters[name]
         length = parameter.ds_tensor.numel()
         start = min(ranks.rank() * length, parameter.ds_numel)
         own = flat[start : min(start + length, parameter.ds_numel)]
@@ -106,4 +106,6 @@ class Engine:
             self._adam.state[flat] = {"step": torch.tensor(float(step), device=flat.device), **moments}
 
     def close(self) -> None:
+        scorer = self.deepspeed.module
         self.deepspeed.destroy()
+        vars(scorer).clear()  # DeepSpeed's hooks keep it alive, and would keep the model with it

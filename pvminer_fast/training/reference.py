@@ -49,7 +49,8 @@ class ReferenceCache:
         self.folder = folder / f"{fingerprint}-{precision}"
 
     def read(self, keys: Sequence[str]) -> dict[str, np.ndarray]:
-        wanted, found = set(keys), {}
+        wanted = set(keys)
+        found: dict[str, np.ndarray] = {}
         for path in sorted(self.folder.glob("*.safetensors")):
             try:
                 with safe_open(path, "numpy") as file:

@@ -52,8 +52,8 @@ class Scorer(nn.Module):
         model.lm_head.forward = lambda hidden, targets, head: head(hidden, model.lm_head.weight, targets)
         if kernels.uses_liger(device):
             liger.install(decoder, swiglu=layout is None)
-        self.lora = layout and LoraLayers(decoder, layout, kernels.layers)
-        self.adapter = layout and nn.Parameter(torch.zeros(layout.size, dtype=model.dtype, device=device))
+        self.lora = LoraLayers(decoder, layout, kernels.layers) if layout else None
+        self.adapter = nn.Parameter(torch.zeros(layout.size, dtype=model.dtype, device=device)) if layout else None
         for index, layer in enumerate(decoder.layers):
             layer.forward = partial(self._run_layer, index, layer.forward)
 

@@ -71,7 +71,8 @@ class Trainer:
     @torch.no_grad()
     def logprobs(self, examples: Examples) -> dict[str, np.ndarray]:
         """By each example's key, the log-prob of every token of its answers under the model as it stands."""
-        found, head = {}, partial(token_logprobs, backend=self.setup.kernels.head)
+        found: dict[str, np.ndarray] = {}
+        head = partial(token_logprobs, backend=self.setup.kernels.head)
         for group in self._own_groups(examples):
             sides = [Side(each.prompt, ids, np.arange(len(ids))) for each in group for ids, _ in each.answers]
             edges = build_edges(sides)
@@ -122,13 +123,15 @@ class Trainer:
 
     def _loss_sums(self, batch: MicroBatch) -> dict[str, Tensor]:
         device, objective, edges = self.setup.device, self.config.objective, batch.edges
-        per_edge = [
-            send(array, device) for array in (edges.rows, edges.offsets, batch.role_weights, batch.gate_weights)
-        ]
+        rows, offsets = send(edges.rows, device), send(edges.offsets, device)
+        role_weights, gate_weights = send(np.stack([batch.role_weights, batch.gate_weights]), device)
         sides = SideConstants(*send(np.stack([getattr(batch, name) for name in SideConstants._fields]), device))
 
-        def head(*inputs: Tensor) -> Tensor:
-            return torch.stack(score_answers(*inputs, *per_edge, objective.threshold, self.setup.kernels.head))
+        def head(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+            settings = objective.threshold, self.setup.kernels.head
+            return torch.stack(
+                score_answers(hidden, weight, targets, rows, offsets, role_weights, gate_weights, *settings)
+            )
 
         scores = self.engine.deepspeed(edges, head, self.setup.recomputed_layers(len(edges.tree.tokens)))
         return loss_sums(AnswerScores(*scores), sides, objective)

@@ -34,6 +34,7 @@ def launches(shape, dtype, capability, rank=16, tokens=6001):
     with (
         mock.patch.object(triton.JITFunction, "run", record),
         mock.patch("pvminer_kernels.tiles.generation", lambda device: capability // 10),
+        mock.patch("pvminer_kernels.head.sweep.generation", lambda device: capability // 10),
     ):
         head = empty(tokens, shape.hidden), empty(shape.vocabulary, shape.hidden), empty(tokens, dtype=torch.int64)
         edges = empty(900, dtype=torch.int64), empty(9, dtype=torch.int64), empty(900), empty(900)

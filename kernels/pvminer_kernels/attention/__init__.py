@@ -92,7 +92,8 @@ class _TreeAttention(torch.autograd.Function):
         d_key, d_value = torch.empty_like(key), torch.empty_like(value)
         if trunk_kernel:
             from_trunk = trunk_kernel.backward(upstream, query, key[:first], value[:first], output, log_sum_exp, scale)
-            d_query, d_key[:first], d_value[:first] = from_trunk[0].contiguous(), *from_trunk[1:]
+            d_query, d_key[:first], d_value[:first] = from_trunk
+            d_query = d_query.contiguous()
         else:
             d_query = torch.empty_like(query)
         shared = value, upstream, log_sum_exp, torch.empty_like(log_sum_exp), scale

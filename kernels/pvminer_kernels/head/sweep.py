@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pvminer_kernels.head import kernels
 from pvminer_kernels.head.chunked import add_product
-from pvminer_kernels.tiles import tiles_for
+from pvminer_kernels.tiles import generation, tiles_for
 
 SCRATCH_BYTES = 208 * 2**20
 MAX_ROWS = 8192
@@ -47,7 +47,7 @@ class _Chunks:
     def launch(self, kernel: triton.JITFunction, rows: slice, columns: slice, *arguments: object) -> None:
         hidden, weight, tiles = self.hidden[rows], self.weight[columns], self.tiles
         depth = DEPTH_BYTES // hidden.element_size() ** 2 * 2
-        tma = TMA and hidden.shape[1] % 8 == 0
+        tma = TMA and generation(hidden.device) not in (7, 8) and hidden.shape[1] % 8 == 0
         sizes = len(hidden), len(weight), columns.start, self.tile_count
         grid = (triton.cdiv(len(hidden), tiles.rows) * triton.cdiv(len(weight), tiles.columns),)
         width = hidden.shape[1]
