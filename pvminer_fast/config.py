@@ -1,7 +1,6 @@
 """The config file's schema. docs/config.md describes each key."""
 
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -95,8 +94,11 @@ class PairsConfig(Section):
     labels: Literal["confusions", "uniform"] = "confusions"
 
 
+DEFAULT_RANK, DEFAULT_ALPHA = 16, 32.0
+
+
 class LoraConfig(Section):
-    """A key left out is the adapter's own when `model` is an adapter, and otherwise rank 16 or alpha 32."""
+    """A key left out is the adapter's own when `model` is an adapter, and otherwise the default."""
 
     rank: PositiveInt | None = None
     alpha: PositiveFloat | None = None
@@ -176,9 +178,16 @@ class Config(Section):
         return validate(TrainingConfig, self.training.model_dump() | self.sft, "sft")
 
 
+def shipped_configs() -> dict[str, Path]:
+    """`configs/` is installed inside the package, and lies beside it in a checkout."""
+    package = Path(__file__).parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in folder.glob("*.yaml")}
+
+
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Read a YAML file, or a shipped config by name, and apply `key.path=value` overrides."""
-    shipped = {item.name.removesuffix(".yaml"): item for item in files("pvminer_fast.configs").iterdir()}
+    shipped = shipped_configs()
     path = Path(source).expanduser()
     if not path.is_file() and str(source) not in shipped:
         raise UserError(f"{source}: no such config file. Give a YAML file's path, or a shipped name such as `demo`.")

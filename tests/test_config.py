@@ -1,8 +1,6 @@
-from importlib.resources import files
-
 import pytest
 
-from pvminer_fast.config import load_config
+from pvminer_fast.config import load_config, shipped_configs
 from pvminer_fast.errors import UserError
 
 SMALLEST = "model: m\noutput_dir: out\ndata: {train: pairs.jsonl}\n"
@@ -17,9 +15,9 @@ def load(tmp_path):
     return from_text
 
 
-@pytest.mark.parametrize("name", [p.name for p in files("pvminer_fast.configs").iterdir() if p.name.endswith(".yaml")])
+@pytest.mark.parametrize("name", shipped_configs())
 def test_shipped_configs_load_by_name(name):
-    assert load_config(name.removesuffix(".yaml")).model
+    assert load_config(name).model
 
 
 def test_defaults_follow_the_objective(load):

@@ -13,12 +13,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from pvminer_fast.config import LoraConfig
+from pvminer_fast.config import DEFAULT_ALPHA, DEFAULT_RANK, LoraConfig
 from pvminer_fast.errors import UserError
 from pvminer_fast.planning.shapes import ModelShape
 
 WEIGHTS_FILE = "adapter_model.safetensors"
-DEFAULT_RANK, DEFAULT_ALPHA = 16, 32.0
 # Projections of one group read the same input, so their A matrices are stacked.
 GROUPS = (
     ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),

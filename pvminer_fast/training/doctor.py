@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import torch
 
+from pvminer_fast.config import DEFAULT_RANK
 from pvminer_fast.planning.shapes import MODELS, ModelShape
 from pvminer_fast.precision import choose_dtype
 from pvminer_fast.training import ranks
-from pvminer_fast.training.adapter import DEFAULT_RANK
 from pvminer_fast.training.kernel_choice import Kernels, checks, run_check, trunk_checks
 from pvminer_kernels.probe import Probe
 

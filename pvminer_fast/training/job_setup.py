@@ -25,15 +25,6 @@ def _free_memory(device: torch.device) -> float:
     return 0.5 * psutil.virtual_memory().available / int(os.environ.get("LOCAL_SIZE", ranks.count()))
 
 
-def _shards_weights(config: Config, whole: MemoryModel, memory: float) -> bool:
-    if config.training.offload == "all":
-        return True
-    if config.training.shard_weights != "auto":
-        return config.training.shard_weights
-    tuned = any(key.startswith(("stage3_", "offload_param")) for key in config.deepspeed.get("zero_optimization", {}))
-    return tuned or whole.should_shard(memory)
-
-
 @dataclass(frozen=True)
 class Setup:
     """The same on every rank."""
@@ -63,14 +54,8 @@ class Setup:
         warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")  # addressed to kernel authors
         kernels = kernels or choose_kernels(training.kernels, Probe(device, dtype), shape, rank)
         memory = min(ranks.from_all(_free_memory(device)))
-
-        def model(sharded: bool) -> MemoryModel:
-            fused = kernels.layers == "triton"
-            return MemoryModel(shape, rank, ranks.count(), dtype.itemsize, sharded, training.offload, fused)
-
-        return cls(
-            config, device, dtype, kernels, adapter, model(_shards_weights(config, model(False), memory)), memory
-        )
+        model = MemoryModel(shape, rank, ranks.count(), dtype.itemsize, fused=kernels.layers == "triton")
+        return cls(config, device, dtype, kernels, adapter, model.placed(config, memory), memory)
 
     @property
     def shards_weights(self) -> bool:

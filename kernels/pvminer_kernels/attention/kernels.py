@@ -148,26 +148,20 @@ def attention_keys(
     values = _load(value + head // (HEADS // KEY_HEADS) * SIZE, start, count, COLUMNS, KEY_HEADS, SIZE, True)
     ends = tl.load(subtree_end + columns, columns < count, 0)
 
-    # Query tiles after the keys and inside all their subtrees need no mask; those on either side do.
-    low, high = start // ROWS, tl.cdiv(tl.max(ends), ROWS)
-    open_start = tl.cdiv(start + COLUMNS, ROWS)
-    open_count = tl.maximum(tl.min(ends) // ROWS - open_start, 0)
+    # Query start + i sees a key when first_seen <= i < last_seen.
+    first_seen, last_seen = tl.arange(0, COLUMNS)[:, None], (ends - start)[:, None]
     d_keys = tl.zeros((COLUMNS, SIZE), tl.float32)
     d_values = tl.zeros((COLUMNS, SIZE), tl.float32)
-    for masked in tl.static_range(2):
-        for step in range(high - low - open_count if masked else open_count):
-            tile = low + step + tl.where(low + step < open_start, 0, open_count) if masked else open_start + step
-            rows = tile * ROWS + tl.arange(0, ROWS)
-            queries = _load(query, tile * ROWS, count, ROWS, HEADS, SIZE, masked)
-            d_outputs = _load(upstream, tile * ROWS, count, ROWS, HEADS, SIZE, masked)
-            normaliser = tl.load(log_sum_exp + rows, rows < count, 0.0) * LOG2_E
-            delta = tl.load(deltas + rows, rows < count, 0.0)
-            scores = tl.dot(keys, queries.T, input_precision="ieee")
-            weights = tl.exp2(scores * (scale * LOG2_E) - normaliser[None, :])
-            if masked:
-                weights = tl.where((columns[:, None] <= rows[None, :]) & (rows[None, :] < ends[:, None]), weights, 0.0)
-            d_scores = weights * (tl.dot(values, d_outputs.T, input_precision="ieee") - delta[None, :])
-            d_values = tl.dot(weights.to(values.dtype), d_outputs, d_values, input_precision="ieee")
-            d_keys = tl.dot(d_scores.to(keys.dtype), queries, d_keys, input_precision="ieee")
+    for offset in range(0, tl.max(ends) - start, ROWS):
+        places = offset + tl.arange(0, ROWS)
+        queries = _load(query, start + offset, count, ROWS, HEADS, SIZE, True)
+        d_outputs = _load(upstream, start + offset, count, ROWS, HEADS, SIZE, True)
+        normaliser = tl.load(log_sum_exp + start + places, places < count - start, 0.0) * LOG2_E
+        delta = tl.load(deltas + start + places, places < count - start, 0.0)
+        weights = tl.exp2(tl.dot(keys, queries.T, input_precision="ieee") * (scale * LOG2_E) - normaliser[None, :])
+        weights = tl.where((first_seen <= places[None, :]) & (places[None, :] < last_seen), weights, 0.0)
+        d_scores = weights * (tl.dot(values, d_outputs.T, input_precision="ieee") - delta[None, :])
+        d_values = tl.dot(weights.to(values.dtype), d_outputs, d_values, input_precision="ieee")
+        d_keys = tl.dot(d_scores.to(keys.dtype), queries, d_keys, input_precision="ieee")
     _store(d_key + head * SIZE, d_keys * scale, start - first, count - first, HEADS)
     _store(d_value + head * SIZE, d_values, start - first, count - first, HEADS)

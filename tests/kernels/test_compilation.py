@@ -1,0 +1,35 @@
+"""Every kernel builds for real GPUs at the four models' shapes, without one being here."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from pvminer_fast.planning.shapes import MODELS
+from tests.support import launch
+
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+KERNELS = {
+    "target_logits", "exponentials", "merge_tiles", "logit_gradients", "hidden_gradient", "answer_sums",
+    "attention", "attention_queries", "attention_keys", "swiglu", "swiglu_backward",
+}  # fmt: skip
+
+
+def compile_all(capability, dtype, models):
+    command = [sys.executable, "-m", "tests.kernels.compile_ahead", str(capability), dtype, *models]
+    output = subprocess.check_output(command, env=launch.environment(TRITON_INTERPRET="0"), cwd=launch.ROOT)
+    builds = [json.loads(line) for line in output.splitlines()]
+    assert {(build["model"], build["kernel"]) for build in builds} == {(m, k) for m in models for k in KERNELS}
+    assert [build for build in builds if build["shared"] > SHARED_MEMORY[capability] or build["spilled"]] == []
+    return builds
+
+
+@pytest.mark.parametrize(("capability", "models"), [(80, MODELS), (90, MODELS), (100, MODELS), (89, ["llama-3.1-8b"])])
+def test_bf16_fits_without_spills_and_uses_tensor_cores(capability, models):
+    builds = compile_all(capability, "bfloat16", models)
+    assert [build for build in builds if build["has_dot"] != build["tensor_cores"]] == []
+
+
+def test_fp32_products_are_exact():
+    assert not any(build["tf32"] for build in compile_all(90, "float32", ["qwen2.5-1.5b"]))
