@@ -1,1 +1,0 @@
-"""The shipped configs, which `--config` finds by name."""
