@@ -1,5 +1,6 @@
 """The `pvminer-fast` command."""
 
+import errno
 import logging
 import sys
 
@@ -26,3 +27,7 @@ def main(arguments: list[str] | None = None) -> None:
         app(arguments, prog_name="pvminer-fast")
     except UserError as error:
         sys.exit(f"error: {error}")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            raise
+        sys.exit(f"error: {error.filename or 'writing a file'}: {error.strerror}. Mend that and run the command again.")

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,8 +17,13 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 def _folder(name: str, patterns: list[str]) -> Path:
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser().resolve()
+    return _download(name, *patterns)
+
+
+@cache
+def _download(name: str, *patterns: str) -> Path:
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
     except (OSError, ValueError) as error:
         raise UserError(
             f"model: `{name}` is not a folder, and the Hugging Face Hub did not give it ({type(error).__name__}). "

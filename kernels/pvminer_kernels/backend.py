@@ -1,4 +1,4 @@
-"""Choosing between the Triton kernels and their PyTorch twins."""
+"""Where work runs: on the Triton kernels or their PyTorch twins, and on which device."""
 
 from typing import Literal
 
@@ -21,3 +21,9 @@ def uses_triton(backend: Backend, like: Tensor) -> bool:
     if triton.knobs.runtime.interpret and like.dtype == torch.bfloat16:
         raise ValueError("Triton's interpreter computes bf16 wrongly; use fp32 or fp16")
     return True
+
+
+def send(values: object, device: torch.device) -> Tensor:
+    """Copy an array or a CPU tensor to the device, without making the host wait."""
+    tensor = torch.as_tensor(values)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

@@ -1,15 +1,18 @@
 """From a micro-batch's scores to its loss: class weight x (preference + gate_weight x gate)."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from pvminer_fast.batching.micro_batch import MicroBatch
 from pvminer_fast.batching.tokens import TokenizedExample
 from pvminer_fast.config import ObjectiveConfig
 from pvminer_fast.objectives.preferences import PREFERENCES, Rewards
 from pvminer_kernels import AnswerScores
+from pvminer_kernels.backend import send
 
 
 class SideConstants(NamedTuple):
@@ -19,6 +22,10 @@ class SideConstants(NamedTuple):
     weight_sums: Tensor
     lengths: Tensor
     class_weights: Tensor
+
+    @classmethod
+    def of(cls, batch: MicroBatch, device: torch.device) -> Self:
+        return cls(*send(np.stack([getattr(batch, name) for name in cls._fields]), device))
 
 
 def loss_divisor(examples: Sequence[TokenizedExample], objective: ObjectiveConfig) -> int:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from pvminer_fast.batching.tokens import ChatTokenizer
+from pvminer_fast.errors import UserError
 from pvminer_fast.storage import atomic, check_version, partial_path, publish, remove
 from pvminer_fast.training import ranks
 from pvminer_fast.training.engine import MOMENTS
@@ -61,7 +62,10 @@ def save_checkpoint(trainer: Trainer, folder: Path) -> None:
     for index, name in enumerate(engine.parameters):
         tensors = {part: engine.whole(name, part).flatten() for part in PARTS}
         if index % ranks.count() == ranks.rank():
-            save_file(tensors, partial / f"{name}.safetensors")
+            try:
+                save_file(tensors, partial / f"{name}.safetensors")
+            except SafetensorError as error:  # how safetensors reports a full disk
+                raise UserError(f"Cannot write {checkpoint}: {error}. Earlier checkpoints are whole.") from None
     dist.barrier()
     ranks.on_first(finish)
 

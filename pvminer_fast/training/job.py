@@ -4,12 +4,14 @@ import logging
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import torch
 import transformers
 from tqdm import tqdm
 
 from pvminer_fast.batching.steps import Examples, steps_per_epoch, token_saving
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.config import Config
+from pvminer_fast.errors import UserError
 from pvminer_fast.training import ranks
 from pvminer_fast.training.checkpoints import load_checkpoint, save_checkpoint, save_output
 from pvminer_fast.training.job_setup import Setup
@@ -47,7 +49,13 @@ def run_job(config: Config, tokenizer: ChatTokenizer, examples: Examples, valida
             if progress:  # only now, as the reference is the model before any step
                 load_checkpoint(trainer, progress)
                 log.info("Resuming after step %d.", trainer.done)
-            _train(trainer, output, stop)
+            try:
+                _train(trainer, output, stop)
+            except torch.OutOfMemoryError:
+                raise UserError(
+                    f"Step {trainer.done + 1} ran out of GPU memory. Run again with `training.tokens_per_micro_batch` "
+                    f"below {trainer.budget}, `training.recompute=true`, `training.offload=all`, or more GPUs."
+                ) from None
             save_output(trainer, output.result, tokenizer)
         log.info("Saved %s", output.result)
     return output.result

@@ -1,6 +1,5 @@
 """The `auto` settings, resolved for this hardware before any weights load."""
 
-import os
 import warnings
 from dataclasses import dataclass
 from typing import Any, Self
@@ -22,7 +21,7 @@ def _free_memory(device: torch.device) -> float:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         return torch.cuda.mem_get_info()[0] + cached
-    return 0.5 * psutil.virtual_memory().available / int(os.environ.get("LOCAL_SIZE", ranks.count()))
+    return 0.5 * psutil.virtual_memory().available / ranks.local_count()
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ def process_group() -> Iterator[None]:
         if torch.cuda.device_count() == 1:  # the scheduler shows each task its own GPU only
             os.environ["LOCAL_RANK"] = "0"
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    elif "OMP_NUM_THREADS" not in os.environ:  # the ranks on this machine share its cores
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_count()))
     if ours:
         store = None
         if os.environ["WORLD_SIZE"] == "1":  # no port to clash with another job's
@@ -69,6 +71,13 @@ def rank() -> int:
 
 def count() -> int:
     return dist.get_world_size()
+
+
+def local_count() -> int:
+    """The ranks on this machine; all of them, where the launcher does not say."""
+    return int(
+        next(os.environ[name] for name in ("LOCAL_SIZE", "LOCAL_WORLD_SIZE", "WORLD_SIZE") if name in os.environ)
+    )
 
 
 def from_all(value: T) -> list[T]:

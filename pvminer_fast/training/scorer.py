@@ -15,7 +15,9 @@ from pvminer_fast.training import liger
 from pvminer_fast.training.adapter import AdapterLayout
 from pvminer_fast.training.kernel_choice import Kernels
 from pvminer_fast.training.lora_layers import LoraLayers
-from pvminer_kernels import TreeLayout, tree_attention
+from pvminer_kernels import Backend, TreeLayout, tree_attention
+from pvminer_kernels.attention.trunk import TrunkKernel
+from pvminer_kernels.backend import send
 
 HeadFunction = Callable[[Tensor, Tensor, Tensor], Tensor]  # of hidden, weight and targets
 
@@ -30,10 +32,16 @@ def _attention(
 AttentionInterface.register("prefix_tree", _attention)
 
 
-def send(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy to the device without making the host wait."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+def tree_hidden(
+    decoder: Any, edges: Edges, device: torch.device, backend: Backend = "auto", trunk_kernel: TrunkKernel | None = None
+) -> Tensor:
+    """The last hidden state before each edge, from a transformers decoder whose attention is `prefix_tree`."""
+    tree = edges.tree
+    tokens, positions = send(np.stack([tree.tokens, tree.positions])[:, None], device)
+    layout = TreeLayout(torch.from_numpy(tree.subtree_end), device)
+    attend = partial(tree_attention, layout=layout, backend=backend, trunk_kernel=trunk_kernel)
+    hidden = decoder(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend).last_hidden_state
+    return hidden.squeeze(0).index_select(0, send(edges.parents, device))
 
 
 class Scorer(nn.Module):
@@ -64,17 +72,9 @@ class Scorer(nn.Module):
 
     def forward(self, edges: Edges, head: HeadFunction, recomputed: int = 0) -> Tensor:
         """What `head` makes of the edges. The first `recomputed` layers are run again in backward."""
-        tree, kernels, self.recomputed = edges.tree, self.kernels, recomputed
-        arrays = tree.tokens, tree.positions, edges.parents, edges.targets
-        tokens, positions, parents, targets = send(np.concatenate(arrays), self.device).split(list(map(len, arrays)))
-        layout = TreeLayout(torch.from_numpy(tree.subtree_end), self.device)
+        self.recomputed = recomputed
         if self.lora and self.adapter is not None:
             self.lora.bind(self.adapter)
         model: Any = self.model
-        hidden = model.model(
-            input_ids=tokens[None],
-            position_ids=positions[None],
-            use_cache=False,
-            attend=partial(tree_attention, layout=layout, backend=kernels.attention, trunk_kernel=kernels.trunk),
-        ).last_hidden_state
-        return model.lm_head(hidden.squeeze(0).index_select(0, parents), targets, head)
+        hidden = tree_hidden(model.model, edges, self.device, self.kernels.attention, self.kernels.trunk)
+        return model.lm_head(hidden, send(edges.targets, self.device), head)

@@ -16,7 +16,14 @@ from torch import Tensor
 
 from pvminer_fast.batching.edges import Side, build_edges
 from pvminer_fast.batching.micro_batch import MicroBatch, build_micro_batch
-from pvminer_fast.batching.steps import Examples, distribute, pairwise_tokens, step_count, step_examples
+from pvminer_fast.batching.steps import (
+    Examples,
+    distribute,
+    pairwise_tokens,
+    step_count,
+    step_examples,
+    steps_per_epoch,
+)
 from pvminer_fast.batching.tokens import TokenizedExample
 from pvminer_fast.errors import UserError
 from pvminer_fast.objectives.class_weights import class_weights
@@ -25,8 +32,9 @@ from pvminer_fast.training import ranks
 from pvminer_fast.training.engine import Engine
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.reference import ReferenceCache, example_key
-from pvminer_fast.training.scorer import Scorer, send
+from pvminer_fast.training.scorer import Scorer
 from pvminer_kernels import AnswerScores, score_answers, token_logprobs
+from pvminer_kernels.backend import send
 
 PASS_EXAMPLES = 128  # a rank's share of what the reference pass and validation distribute at once
 
@@ -87,7 +95,10 @@ class Trainer:
         """Take the model as it stands for the reference. `progress` hears how many examples of how many are scored."""
         if not self.config.objective.uses_reference:
             return
-        trained = dict.fromkeys(example for step in step_examples(self.examples, self.config) for example in step)
+        epoch = islice(
+            step_examples(self.examples, self.config), steps_per_epoch(len(self.examples), self.config.training)
+        )
+        trained = [example for step in epoch for example in step]
         keys = {example: example_key(example) for example in (*trained, *self.validation)}
         known = ranks.on_first(lambda: cache.read(list(keys.values()))) if cache else {}
         missing = list({key: example for example, key in keys.items() if key not in known}.values())
@@ -125,7 +136,7 @@ class Trainer:
         device, objective, edges = self.setup.device, self.config.objective, batch.edges
         rows, offsets = send(edges.rows, device), send(edges.offsets, device)
         role_weights, gate_weights = send(np.stack([batch.role_weights, batch.gate_weights]), device)
-        sides = SideConstants(*send(np.stack([getattr(batch, name) for name in SideConstants._fields]), device))
+        sides = SideConstants.of(batch, device)
 
         def head(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
             settings = objective.threshold, self.setup.kernels.head

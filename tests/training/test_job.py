@@ -11,6 +11,7 @@ import peft
 import pytest
 import torch
 from filelock import FileLock
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
 
@@ -121,12 +122,12 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(job, monkeypatch):
     def save(tensors, path):
         if "00000004" in str(path):
             path.write_bytes(b"half")
-            raise OSError(28, "No space left on device")
+            raise SafetensorError("I/O error: No space left on device (os error 28)")
         save_file(tensors, path)
 
     config = job(training={"save_every": 2, "keep_checkpoints": 1})
     monkeypatch.setattr(checkpoints, "save_file", save)
-    with pytest.raises((OSError, UserError), match="No space"):
+    with pytest.raises(UserError, match="No space"):
         train(config)
     assert [path.name for path in checkpoints.complete_checkpoints(config.output_dir / "checkpoints")] == [
         "step-00000002"

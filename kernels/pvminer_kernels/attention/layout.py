@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pvminer_kernels.backend import send
 from pvminer_kernels.tiles import Tiles
 
 
@@ -27,13 +28,10 @@ class TreeLayout:
         if not ((self._ends > torch.arange(self.size)) & (self._ends <= self.size)).all():
             raise ValueError("subtree_end[j] must lie after j, and at most at the number of tokens")
         self.device = torch.device(device)
-        self.subtree_end = self._send(self._ends)
+        self.subtree_end = send(self._ends, self.device)
         self.trunk = int((self._ends == self.size).cumprod(0).sum())  # the first tokens, which all later ones see
         self._visits: dict[tuple[int, int], Tensor] = {}
         self._blocks: dict[tuple[int, torch.dtype], list[Block]] = {}
-
-    def _send(self, tensor: Tensor) -> Tensor:
-        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
 
     def visits(self, tiles: Tiles) -> Tensor:
         """int32 [query tiles, 1 + most visits]: how many key tiles need a mask, then the first key of each.
@@ -49,7 +47,7 @@ class TreeLayout:
             visited = (reach > queries) & (keys < queries + tiles.rows) & ~unmasked
             counts = visited.sum(1, keepdim=True)
             firsts = (~visited).argsort(dim=1, stable=True)[:, : int(counts.max())] * tiles.columns
-            self._visits[tiles[:2]] = self._send(torch.cat([counts, firsts], 1).int())
+            self._visits[tiles[:2]] = send(torch.cat([counts, firsts], 1).int(), self.device)
         return self._visits[tiles[:2]]
 
     def blocks(self, length: int, dtype: torch.dtype) -> list[Block]:
@@ -60,6 +58,6 @@ class TreeLayout:
                 queries = torch.arange(start, min(start + length, self.size))[:, None]
                 keys = (self._ends[: start + length] > start).nonzero().squeeze(1)
                 mask = torch.where((keys <= queries) & (queries < self._ends[keys]), 0.0, -torch.inf).to(dtype)
-                blocks.append(Block(self._send(keys), self._send(mask)))
+                blocks.append(Block(send(keys, self.device), send(mask, self.device)))
             self._blocks[length, dtype] = blocks
         return self._blocks[length, dtype]

@@ -1,0 +1,41 @@
+"""What an earlier release stored still opens. `tests/stored/training-1` is a job stopped after step 2 of 3."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from pvminer_fast.config import load_config
+from pvminer_fast.errors import UserError
+from pvminer_fast.training import train
+from pvminer_fast.training.trainer import Trainer
+from tests.support.jobs import losses, weights
+from tests.support.launch import ROOT
+
+
+@pytest.fixture
+def stored(one_rank, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "stored" / "training-1", tmp_path / "job"))
+    return load_config("config.yaml")
+
+
+def test_version_1_resumes_from_its_checkpoint_and_cache(stored, monkeypatch):
+    wanted, steps, step = losses(stored), [], Trainer.step
+    monkeypatch.delattr(Trainer, "logprobs")  # every reference log-prob must come from the cache
+    monkeypatch.setattr(
+        Trainer, "step", lambda trainer, prepared: steps.append(trainer.done) or step(trainer, prepared)
+    )
+    train(stored)
+    assert steps == [2]
+    assert losses(stored) == pytest.approx(wanted, rel=1e-4)
+    torch.testing.assert_close(weights(stored), load_file("finished.safetensors"), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["resolved_config.json", "checkpoints/step-00000002/checkpoint.json"])
+def test_a_newer_version_is_refused(stored, name):
+    path = stored.output_dir / name
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    with pytest.raises(UserError, match="format version 2"):
+        train(stored)
