@@ -1,4 +1,4 @@
-"""Finding the files that `model` names, and refusing what we cannot train exactly. No weights are loaded here."""
+"""The files that `model` names: finding and loading them, and refusing what we cannot train exactly."""
 
 import json
 from dataclasses import dataclass
@@ -76,6 +76,28 @@ class ModelSource:
         """The sliding window, if a layer has one. Within it, attention is the ordinary causal kind."""
         sliding = "sliding_attention" in (getattr(self.config, "layer_types", None) or ["sliding_attention"])
         return getattr(self.config, "sliding_window", None) if sliding else None
+
+    @property
+    def context_length(self) -> int:
+        return min(filter(None, [self.config.max_position_embeddings, self.window]))
+
+    def load(self, dtype: Any, device_map: Any) -> Any:
+        """The base model, without the adapter."""
+        import transformers
+
+        self.fetch_weights()
+        transformers.logging.disable_progress_bar()
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            self.base,
+            dtype=dtype,
+            device_map=device_map,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):  # transformers has filled them with random numbers
+            raise UserError(f"model: {self.base_name} lacks {len(missing)} weights, such as {missing[0]}.")
+        return model
 
     def fetch_weights(self) -> list[Path]:
         """The base model's weight files, downloaded if need be."""

@@ -3,8 +3,10 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from pvminer_fast.errors import UserError
 
@@ -45,6 +47,17 @@ def atomic(path: Path) -> Iterator[Path]:
         publish(path)
     finally:
         remove(partial)
+
+
+def lock_output_dir(lock: Path) -> AbstractContextManager[object]:
+    """Create the folder of the file `lock`, private to its owner, and hold it against other jobs."""
+    try:
+        lock.parent.mkdir(0o700, parents=True, exist_ok=True)
+        return FileLock(lock, timeout=0).acquire()
+    except Timeout:
+        raise UserError(f"Another job is using {lock.parent}. Wait, or change `output_dir`.") from None
+    except OSError as error:
+        raise UserError(f"output_dir: cannot write to {lock.parent}: {error.strerror}.") from None
 
 
 def check_version(path: Path, found: int, supported: int) -> None:

@@ -55,7 +55,7 @@ def prepare_examples(
 def token_limit(config: Config, source: ModelSource) -> int:
     wanted, window = config.data.max_tokens, source.window
     if wanted == "auto":
-        return min(filter(None, [source.config.max_position_embeddings, window]))
+        return source.context_length
     if window and wanted > window:
         raise UserError(f"data.max_tokens: a sliding window is supported only within its {window} tokens. Lower it.")
     return wanted

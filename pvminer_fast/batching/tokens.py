@@ -126,6 +126,13 @@ class ChatTokenizer:
             raise UserError(f"model: the chat template of {self.source.base_name} ends a turn with no special token.")
         return found
 
+    @property
+    def stop_ids(self) -> list[int]:
+        """The end-of-turn token that training teaches, and those at which the base model's `generate` stops."""
+        path = self.source.base / "generation_config.json"
+        own = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else self.source.config.eos_token_id
+        return sorted({self.end_of_turn, *(own if isinstance(own, list) else [own])} - {None})
+
     def prompt_ids(self, prompts: Iterable[Prompt]) -> list[PromptIds]:
         """The ids of the chat template over each prompt, with the generation prompt."""
         texts = [self._render(prompt) for prompt in prompts]

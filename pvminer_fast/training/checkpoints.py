@@ -93,16 +93,15 @@ def save_output(trainer: Trainer, folder: Path, tokenizer: ChatTokenizer) -> Non
             if layout:
                 layout.save(state["adapter"], partial, tokenizer.source.base_name)
             else:
-                _save_model(trainer.model, state, partial, tokenizer.end_of_turn)
+                _save_model(trainer.model, state, partial, tokenizer.stop_ids)
             tokenizer.tokenizer.save_pretrained(partial)
 
     ranks.on_first(write)
 
 
-def _save_model(model: Any, state: dict[str, Any], folder: Path, end_of_turn: int) -> None:
+def _save_model(model: Any, state: dict[str, Any], folder: Path, stop_ids: list[int]) -> None:
     """Not `save_pretrained`, which would wait for the other ranks."""
     model.config.save_pretrained(folder)
-    ends = model.generation_config.eos_token_id
-    model.generation_config.eos_token_id = sorted({end_of_turn, *(ends if isinstance(ends, list) else [ends])} - {None})
+    model.generation_config.eos_token_id = stop_ids
     model.generation_config.to_json_file(folder / "generation_config.json")
     save_torch_state_dict(state, folder, metadata={"format": "pt"})

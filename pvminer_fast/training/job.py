@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import torch
-import transformers
 from tqdm import tqdm
 
 from pvminer_fast.batching.steps import Examples, steps_per_epoch, token_saving
@@ -27,7 +26,6 @@ log = logging.getLogger(__name__)
 
 def run_job(config: Config, tokenizer: ChatTokenizer, examples: Examples, validation: Examples) -> Path:
     output, source = OutputDir(config), tokenizer.source
-    transformers.logging.disable_progress_bar()
     with ranks.process_group(), output.locked(), StopSignal() as stop:
         if ranks.rank():
             logging.getLogger("pvminer_fast").setLevel(logging.ERROR)

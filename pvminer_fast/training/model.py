@@ -8,7 +8,6 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from pvminer_fast.errors import UserError
 from pvminer_fast.source import ModelSource
 from pvminer_fast.training.engine import deepspeed_config
 from pvminer_fast.training.job_setup import Setup
@@ -25,19 +24,8 @@ def _placement(setup: Setup) -> Iterator[None]:
 
 
 def load_model(source: ModelSource, setup: Setup) -> Any:
-    source.fetch_weights()
     with _placement(setup):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            source.base,
-            dtype=setup.dtype,
-            device_map=None if setup.shards_weights else {"": setup.device},
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    if missing := sorted(report["missing_keys"]):  # transformers has filled them with random numbers
-        raise UserError(f"model: {source.base_name} lacks {len(missing)} weights, such as {missing[0]}.")
-    return model
+        return source.load(setup.dtype, None if setup.shards_weights else {"": setup.device})
 
 
 def random_model(model_config: Any, setup: Setup) -> Any:

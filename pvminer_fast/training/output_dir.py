@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import FileLock, Timeout
 
 from pvminer_fast.batching.steps import Examples
 from pvminer_fast.config import RESULT_KEYS, Config
 from pvminer_fast.errors import UserError
-from pvminer_fast.storage import atomic, check_version
+from pvminer_fast.storage import atomic, check_version, lock_output_dir
 from pvminer_fast.training import ranks
 from pvminer_fast.training.checkpoints import complete_checkpoints
 from pvminer_fast.training.reference import example_key
@@ -46,13 +45,7 @@ class OutputDir:
         with ExitStack() as stack:
 
             def lock() -> None:
-                try:
-                    self.path.mkdir(0o700, parents=True, exist_ok=True)
-                    stack.enter_context(FileLock(self.path / ".train.lock", timeout=0))
-                except Timeout:
-                    raise UserError(f"Another job is training in {self.path}. Wait, or change `output_dir`.") from None
-                except OSError as error:
-                    raise UserError(f"output_dir: cannot write to {self.path}: {error.strerror}.") from None
+                stack.enter_context(lock_output_dir(self.path / ".train.lock"))
 
             ranks.on_first(lock)
             yield
