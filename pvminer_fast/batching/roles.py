@@ -1,9 +1,11 @@
 """Which tokens of an answer spell a Code, a Sub-code or a Span."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from enum import IntFlag
-from typing import NamedTuple
+from functools import lru_cache
+from operator import itemgetter
 
 import numpy as np
 
@@ -16,35 +18,32 @@ class Role(IntFlag):
     SPAN = 4
 
 
-class Value(NamedTuple):
-    """The characters between a value's quotes."""
-
-    role: Role
-    start: int
-    stop: int
-
+Value = tuple[Role, int, int]  # and where the characters between its quotes start and stop
 
 _KEYS = {"code": Role.CODE, "subcode": Role.SUB_CODE, "span": Role.SPAN}
 _STRING = r'"((?:[^"\\]++|\\.)*+)"?'  # the closing quote is missing in a cut-off answer
 _MEMBER = re.compile(rf"{_STRING}(?:\s*+:\s*+{_STRING})?", re.DOTALL)
-_SEPARATORS = str.maketrans("", "", "-_ ")
+_START, _STOP = itemgetter(0), itemgetter(1)
+
+
+@lru_cache(maxsize=256)
+def _role_of(key: str) -> Role | None:
+    return _KEYS.get(re.sub("[-_ ]", "", key).lower())
 
 
 def find_values(answer: str) -> list[Value]:
     """Walk the JSON strings in order, so that text inside a Span is never taken for a key."""
     opening = answer.find("{")
     members = _MEMBER.finditer(answer, opening) if opening >= 0 else ()
-    roles = ((_KEYS.get(member[1].lower().translate(_SEPARATORS)), member) for member in members if member[2])
-    return [Value(role, *member.span(2)) for role, member in roles if role]
+    return [(role, *member.span(2)) for member in members if member[2] and (role := _role_of(member[1]))]
 
 
 def token_roles(values: Sequence[Value], offsets: Sequence[tuple[int, int]]) -> np.ndarray:
     """uint8 role bits for tokens with these character offsets, and for the end-of-turn token after them."""
-    roles = np.zeros(len(offsets) + 1, np.uint8)
-    if values:
-        starts, stops = zip(*offsets, strict=True)
-        firsts = np.searchsorted(stops, [value.start for value in values], side="right")
-        lasts = np.searchsorted(starts, [value.stop for value in values], side="left")
-        for value, first, last in zip(values, firsts, lasts, strict=True):
-            roles[first:last] |= int(value.role)
-    return roles
+    roles = bytearray(len(offsets) + 1)
+    for role, start, stop in values:
+        first, last = bisect_right(offsets, start, key=_STOP), bisect_left(offsets, stop, key=_START)
+        if first < last:
+            roles[first] |= int(role)  # only its first token can also belong to the value before
+            roles[first + 1 : last] = bytes([role]) * (last - first - 1)
+    return np.frombuffer(roles, np.uint8)
