@@ -22,11 +22,11 @@ class Tiles(NamedTuple):
 # In attention, rows are queries and columns are keys.
 HOPPER = {
     "head": Tiles(128, 128, 4, 3),
-    "attention": Tiles(128, 64, 8, 3),
-    "attention_queries": Tiles(128, 64, 8, 3),
+    "attention": Tiles(64, 64, 4, 3),
+    "attention_queries": Tiles(64, 64, 4, 2),
     "attention_keys": Tiles(32, 64, 4, 3),
     "swiglu": Tiles(64, 64, 4, 1),
-    "swiglu_backward": Tiles(32, 64, 4, 3),
+    "swiglu_backward": Tiles(32, 64, 4, 2),
 }
 # These fit the 99 KiB of shared memory of an L40S or a desktop card.
 PORTABLE = {

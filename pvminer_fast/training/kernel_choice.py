@@ -14,7 +14,7 @@ from pvminer_fast.errors import UserError
 from pvminer_fast.planning.shapes import ModelShape
 from pvminer_fast.training import liger
 from pvminer_kernels.attention import SHORTEST_TRUNK
-from pvminer_kernels.attention.trunk import CUDNN, FLASH_ATTN, TrunkKernel
+from pvminer_kernels.attention.trunk import FLASH_ATTN, TrunkKernel
 from pvminer_kernels.probe import Outcome, Probe, branching_tree
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def trunk_checks(probe: Probe, shape: ModelShape) -> dict[TrunkKernel, Callable[
     """The libraries that might speed up attention to the trunk here, the preferred one first."""
     if probe.device.type != "cuda" or probe.dtype == torch.float32 or torch.cuda.get_device_capability()[0] < 9:
         return {}
-    candidates = [FLASH_ATTN, CUDNN] if find_spec("flash_attn") and find_spec("flash_attn.cute") else [CUDNN]
+    candidates = [FLASH_ATTN] if find_spec("flash_attn") and find_spec("flash_attn.cute") else []
     tree = branching_tree(SHORTEST_TRUNK + 20, [70, 38])
     return {kernel: partial(probe.attention, *_heads(shape), tree, kernel) for kernel in candidates}
 

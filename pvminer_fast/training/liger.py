@@ -1,4 +1,4 @@
-"""Liger's RMSNorm, RoPE and SwiGLU, put on one model's layers only, and their probes. These need a GPU."""
+"""Liger's RoPE and SwiGLU and a fused RMSNorm, put on one model's layers only, and their probes. For GPUs."""
 
 import sys
 from collections.abc import Callable
@@ -13,10 +13,11 @@ from pvminer_kernels.probe import Outcome, Probe, compare
 
 
 def install(decoder: Any, swiglu: bool) -> None:
-    from liger_kernel.ops import LigerRMSNormFunction, LigerRopeFunction, LigerSiLUMulFunction
+    from liger_kernel.ops import LigerRopeFunction, LigerSiLUMulFunction
 
     def normalize(norm: Any, hidden: Tensor) -> Tensor:
-        return LigerRMSNormFunction.apply(hidden, norm.weight, norm.variance_epsilon)
+        """PyTorch's fused kernel takes less time than Liger's, on the device and on the host."""
+        return nn.functional.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon)
 
     def gate(mlp: Any, hidden: Tensor) -> Tensor:
         return mlp.down_proj(LigerSiLUMulFunction.apply(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
@@ -46,17 +47,10 @@ def _with_rope(attention: nn.Module, rope: Callable[..., Any]) -> Callable[..., 
 
 
 def checks(probe: Probe, shape: ModelShape, trainable: bool) -> dict[str, Callable[[], Outcome]]:
-    from liger_kernel.ops import LigerRMSNormFunction, LigerRopeFunction, LigerSiLUMulFunction
+    from liger_kernel.ops import LigerRopeFunction, LigerSiLUMulFunction
     from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
     tokens = 70
-
-    def plain_norm(hidden: Tensor, weight: Tensor) -> Tensor:
-        return weight * nn.functional.rms_norm(hidden, hidden.shape[-1:], eps=1e-6)
-
-    def norm() -> Outcome:
-        inputs = [probe.normal(1, tokens, shape.hidden), probe.normal(shape.hidden, trainable=trainable)]
-        return compare(lambda *tensors: LigerRMSNormFunction.apply(*tensors, 1e-6), plain_norm, inputs)
 
     def rope() -> Outcome:
         angles = probe.normal(1, tokens, shape.head_size // 2, trainable=False).repeat(1, 1, 2)
@@ -67,4 +61,4 @@ def checks(probe: Probe, shape: ModelShape, trainable: bool) -> dict[str, Callab
         inputs = [probe.normal(1, tokens, shape.mlp) for _ in range(2)]
         return compare(LigerSiLUMulFunction.apply, lambda gate, up: torch.nn.functional.silu(gate) * up, inputs)
 
-    return {"Liger RMSNorm": norm, "Liger RoPE": rope} | ({"Liger SwiGLU": swiglu} if trainable else {})
+    return {"Liger RoPE": rope} | ({"Liger SwiGLU": swiglu} if trainable else {})
