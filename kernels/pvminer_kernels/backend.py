@@ -26,4 +26,6 @@ def uses_triton(backend: Backend, like: Tensor) -> bool:
 def send(values: object, device: torch.device) -> Tensor:
     """Copy an array or a CPU tensor to the device, without making the host wait."""
     tensor = torch.as_tensor(values)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    if device.type == "cuda":
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    return tensor.to(device, non_blocking=True)

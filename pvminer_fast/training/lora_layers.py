@@ -30,6 +30,7 @@ class LoraLayers:
 
     def bind(self, flat: Tensor) -> None:
         """Use these weights until the next call, in recomputed layers too."""
+        self._a, self._b = {}, {}  # first, so that no autograd node of an earlier pass is reused
         stacked, bs = self._layout.split(flat)
         self._a = {group: a.unbind() for group, a in stacked.items()}
         self._b = {name: (b * self._layout.scale).unbind() for name, b in bs.items()}

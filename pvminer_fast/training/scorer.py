@@ -13,10 +13,10 @@ from transformers import AttentionInterface
 from pvminer_fast.batching.edges import Edges
 from pvminer_fast.training import liger
 from pvminer_fast.training.adapter import AdapterLayout
+from pvminer_fast.training.graphs import DecoderGraphs
 from pvminer_fast.training.kernel_choice import Kernels
 from pvminer_fast.training.lora_layers import LoraLayers
-from pvminer_kernels import Backend, TreeLayout, tree_attention
-from pvminer_kernels.attention.trunk import TrunkKernel
+from pvminer_kernels import TreeLayout, tree_attention
 from pvminer_kernels.backend import send
 
 HeadFunction = Callable[[Tensor, Tensor, Tensor], Tensor]  # of hidden, weight and targets
@@ -32,20 +32,28 @@ def _attention(
 AttentionInterface.register("prefix_tree", _attention)
 
 
-def tree_hidden(
-    decoder: Any, edges: Edges, device: torch.device, backend: Backend = "auto", trunk_kernel: TrunkKernel | None = None
-) -> Tensor:
-    """The last hidden state before each edge, from a transformers decoder whose attention is `prefix_tree`."""
+def _decode(decoder: Any, inputs: Tensor, layout: TreeLayout, **kernels: Any) -> Tensor:
+    tokens, positions = inputs[:, None]
+    attend = partial(tree_attention, layout=layout, **kernels)
+    return decoder(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend).last_hidden_state.squeeze(
+        0
+    )
+
+
+def tree_hidden(decoder: Any, edges: Edges, device: torch.device, **kernels: Any) -> Tensor:
+    """The last hidden state before each edge, from a transformers decoder whose attention is `prefix_tree`.
+
+    `kernels` are passed on to `tree_attention`.
+    """
     tree = edges.tree
-    tokens, positions = send(np.stack([tree.tokens, tree.positions])[:, None], device)
-    layout = TreeLayout(torch.from_numpy(tree.subtree_end), device)
-    attend = partial(tree_attention, layout=layout, backend=backend, trunk_kernel=trunk_kernel)
-    hidden = decoder(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend).last_hidden_state
-    return hidden.squeeze(0).index_select(0, send(edges.parents, device))
+    inputs, layout = np.stack([tree.tokens, tree.positions]), TreeLayout(torch.from_numpy(tree.subtree_end), device)
+    return _decode(decoder, send(inputs, device), layout, **kernels).index_select(0, send(edges.parents, device))
 
 
 class Scorer(nn.Module):
     """With `shard_model` false, the model is no submodule, and so ZeRO-3 spends nothing on its frozen weights."""
+
+    model: Any
 
     def __init__(
         self, model: Any, layout: AdapterLayout | None, kernels: Kernels, device: torch.device, shard_model: bool
@@ -53,6 +61,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.kernels, self.device, self.recomputed = kernels, device, 0
         (super().__setattr__ if shard_model else self.__dict__.__setitem__)("model", model)
+        self._graphs: DecoderGraphs | None = None
         decoder = model.model
         model.config._attn_implementation = "prefix_tree"
         model.requires_grad_(layout is None)
@@ -70,11 +79,22 @@ class Scorer(nn.Module):
             return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False, **keywords)
         return forward(*arguments, **keywords)
 
-    def forward(self, edges: Edges, head: HeadFunction, recomputed: int = 0) -> Tensor:
-        """What `head` makes of the edges. The first `recomputed` layers are run again in backward."""
-        self.recomputed = recomputed
-        if self.lora and self.adapter is not None:
-            self.lora.bind(self.adapter)
-        model: Any = self.model
-        hidden = tree_hidden(model.model, edges, self.device, self.kernels.attention, self.kernels.trunk)
+    def _decode_with(self, adapter: Tensor, inputs: Tensor, layout: TreeLayout) -> Tensor:
+        assert self.lora
+        self.lora.bind(adapter)
+        return _decode(self.model.model, inputs, layout, backend="triton")
+
+    def forward(self, edges: Edges, head: HeadFunction, recomputed: int = 0, replay: bool = False) -> Tensor:
+        """What `head` makes of the edges.
+
+        The first `recomputed` layers are run again in backward. With `replay`, the decoder runs from CUDA graphs.
+        """
+        self.recomputed, model, kernels = recomputed, self.model, self.kernels
+        if replay and self.adapter is not None:
+            self._graphs = self._graphs or DecoderGraphs(self._decode_with)
+            hidden = self._graphs(self.adapter, edges.tree).index_select(0, send(edges.parents, self.device))
+        else:
+            if self.lora and self.adapter is not None:
+                self.lora.bind(self.adapter)
+            hidden = tree_hidden(model.model, edges, self.device, backend=kernels.attention, trunk_kernel=kernels.trunk)
         return model.lm_head(hidden, send(edges.targets, self.device), head)

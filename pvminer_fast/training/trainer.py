@@ -144,7 +144,9 @@ class Trainer:
                 score_answers(hidden, weight, targets, rows, offsets, role_weights, gate_weights, *settings)
             )
 
-        scores = self.engine.deepspeed(edges, head, self.setup.recomputed_layers(len(edges.tree.tokens)))
+        tokens = len(edges.tree.tokens)
+        replay = torch.is_grad_enabled() and self.setup.replays(tokens)
+        scores = self.engine.deepspeed(edges, head, self.setup.recomputed_layers(tokens), replay)
         return loss_sums(AnswerScores(*scores), sides, objective)
 
     def _add_up(self, parts: Sequence[Mapping[str, Tensor]], tokens: int = 0) -> dict[str, float]:

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 
 from pvminer_kernels import TreeLayout, attention, tree_attention
 from pvminer_kernels.attention import trunk
@@ -92,15 +91,6 @@ def test_a_trunk_kernel_merges_with_the_branches(device, monkeypatch, tree):
     monkeypatch.setattr(attention, "SHORTEST_TRUNK", 128)
     monkeypatch.setitem(sys.modules, "flash_attn.cute.interface", flash_attn_stand_in())
     assert Probe(device, torch.float32).attention(2, 1, 16, tree, trunk.FLASH_ATTN).error < 1e-5
-
-
-def test_cudnn_is_called_with_the_shapes_it_declares():
-    with FakeTensorMode():
-        query, key = (torch.empty(*shape, 64, dtype=torch.bfloat16) for shape in [(300, 4), (256, 2)])
-        output, log_sum_exp = trunk.CUDNN.forward(query, key, key, 0.1)
-        gradients = trunk.CUDNN.backward(output, query, key, key, output, log_sum_exp, 0.1)
-    assert (output.shape, log_sum_exp.shape) == (query.shape, (4, 300))
-    assert [gradient.shape for gradient in gradients] == [query.shape, key.shape, key.shape]
 
 
 def test_a_broken_tree_is_refused():

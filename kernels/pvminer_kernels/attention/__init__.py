@@ -52,8 +52,7 @@ def _launch(name: str, query: Tensor, key: Tensor, layout: TreeLayout, first: in
     heads, size = query.shape[1:]
     grid = heads, triton.cdiv(layout.size - first, tiles.columns if by_keys else tiles.rows)
     if not by_keys:
-        visits = layout.visits(tiles)
-        arguments = *arguments, visits, visits.shape[1], layout.trunk
+        arguments = *arguments, layout.visits(tiles)
     getattr(kernels, name)[grid](
         query, key, *arguments, layout.subtree_end, layout.size, first, heads, key.shape[1], size, **tiles.arguments
     )

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-_SIZES = ["most_visits", "trunk", "count", "first"]
+_SIZES = ["count", "first"]
 
 
 @triton.jit
@@ -54,22 +54,22 @@ def _key_tile(
 
 
 @triton.jit
-def _query_tile(visits: tl.tensor, most_visits: int, trunk: int, count: int, ROWS: tl.constexpr) -> tuple[int, ...]:
-    """This program's first query, its row of `visits`, and how many keys it sees in the trunk."""
+def _query_tile(visits: tl.tensor, count: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[int, tl.tensor]:
+    """This program's first query, and its row of `visits`."""
     tile = tl.cdiv(count, ROWS) - 1 - tl.program_id(1)  # late tiles see the most keys, so they start first
-    return tile * ROWS, visits + tile * most_visits, tl.minimum(tile * ROWS, trunk)
+    return tile * ROWS, visits + tile * (2 + tl.cdiv(count, COLUMNS))
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def attention(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, log_sum_exp: tl.tensor, scale: float,
-    visits: tl.tensor, most_visits: int, trunk: int, subtree_end: tl.tensor, count: int, first: int,
+    visits: tl.tensor, subtree_end: tl.tensor, count: int, first: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(0)
     key += head // (HEADS // KEY_HEADS) * SIZE
     value += head // (HEADS // KEY_HEADS) * SIZE
-    start, visits, in_trunk = _query_tile(visits, most_visits, trunk, count, ROWS)
+    start, visits = _query_tile(visits, count, ROWS, COLUMNS)
     rows = start + tl.arange(0, ROWS)
     log_sum_exp += head * count + rows
     queries = _load(query + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
@@ -80,8 +80,8 @@ def attention(
     peak = tl.load(log_sum_exp, rows < resumed, -1e30) * LOG2_E  # finite, as a row may see nothing of a tile
     mass = tl.full((ROWS,), 1.0, tl.float32)
     for masked in tl.static_range(2):
-        for step in range(tl.load(visits) if masked else (in_trunk - first) // COLUMNS):
-            at = tl.load(visits + 1 + step) if masked else first + step * COLUMNS
+        for step in range(tl.load(visits + 1) if masked else tl.load(visits) - first // COLUMNS):
+            at = tl.load(visits + 2 + step) if masked else first + step * COLUMNS
             scores, _, values = _key_tile(queries, rows, key, value, subtree_end, at, count, KEY_HEADS, COLUMNS, masked)
             raised = tl.maximum(peak, tl.max(scores, 1) * scale)
             weights = tl.exp2(scores * scale - raised[:, None])
@@ -97,14 +97,14 @@ def attention(
 def attention_queries(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, upstream: tl.tensor, log_sum_exp: tl.tensor, deltas: tl.tensor,
     scale: float, output: tl.tensor, d_query: tl.tensor,
-    visits: tl.tensor, most_visits: int, trunk: int, subtree_end: tl.tensor, count: int, first: int,
+    visits: tl.tensor, subtree_end: tl.tensor, count: int, first: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The queries' gradient. Also writes `deltas`, upstream . output, for `attention_keys`."""
     head = tl.program_id(0)
     key += head // (HEADS // KEY_HEADS) * SIZE
     value += head // (HEADS // KEY_HEADS) * SIZE
-    start, visits, in_trunk = _query_tile(visits, most_visits, trunk, count, ROWS)
+    start, visits = _query_tile(visits, count, ROWS, COLUMNS)
     rows = start + tl.arange(0, ROWS)
     queries = _load(query + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
     d_outputs = _load(upstream + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
@@ -115,8 +115,8 @@ def attention_queries(
 
     total = tl.zeros((ROWS, SIZE), tl.float32)
     for masked in tl.static_range(2):
-        for step in range(tl.load(visits) if masked else (in_trunk - first) // COLUMNS):
-            at = tl.load(visits + 1 + step) if masked else first + step * COLUMNS
+        for step in range(tl.load(visits + 1) if masked else tl.load(visits) - first // COLUMNS):
+            at = tl.load(visits + 2 + step) if masked else first + step * COLUMNS
             scores, keys, values = _key_tile(
                 queries, rows, key, value, subtree_end, at, count, KEY_HEADS, COLUMNS, masked
             )
@@ -127,7 +127,7 @@ def attention_queries(
     _store(d_query + head * SIZE, total * scale + from_trunk.to(tl.float32), start, count, HEADS)
 
 
-@triton.jit(do_not_specialize=["count", "first"])
+@triton.jit(do_not_specialize=_SIZES)
 def attention_keys(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, upstream: tl.tensor, log_sum_exp: tl.tensor, deltas: tl.tensor,
     scale: float, d_key: tl.tensor, d_value: tl.tensor, subtree_end: tl.tensor, count: int, first: int,

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,32 +24,40 @@ class TreeLayout:
     """
 
     def __init__(self, subtree_end: Tensor, device: torch.device | str = "cpu") -> None:
+        self.size, self.device = len(subtree_end), torch.device(device)
+        self._read(subtree_end)
+        self.subtree_end = send(self._ends, self.device).clone()
+        self._visits: dict[tuple[int, int], Tensor] = {}
+
+    def _read(self, subtree_end: Tensor) -> None:
         self._ends = subtree_end.to("cpu", torch.int32)
-        self.size = len(subtree_end)
         if not ((self._ends > torch.arange(self.size)) & (self._ends <= self.size)).all():
             raise ValueError("subtree_end[j] must lie after j, and at most at the number of tokens")
-        self.device = torch.device(device)
-        self.subtree_end = send(self._ends, self.device)
         self.trunk = int((self._ends == self.size).cumprod(0).sum())  # the first tokens, which all later ones see
-        self._visits: dict[tuple[int, int], Tensor] = {}
         self._blocks: dict[tuple[int, torch.dtype], list[Block]] = {}
 
-    def visits(self, tiles: Tiles) -> Tensor:
-        """int32 [query tiles, 1 + most visits]: how many key tiles need a mask, then the first key of each.
+    def overwrite(self, subtree_end: Tensor) -> None:
+        """Become another tree of this size, in the device memory that a CUDA graph has recorded."""
+        self._read(subtree_end)
+        self.subtree_end.copy_(send(self._ends, self.device))
+        for sizes, table in self._visits.items():
+            table.copy_(self._list_visits(*sizes))
 
-        Key tiles that lie in the trunk and before the queries need no mask and are not listed.
-        """
+    def visits(self, tiles: Tiles) -> Tensor:
+        """int32 [query tiles, 2 + key tiles]: how many leading key tiles every query sees whole, how many more are
+        seen in part or later on, and the first key of each of those."""
         if tiles[:2] not in self._visits:
-            padded = torch.nn.functional.pad(self._ends, (0, -self.size % tiles.columns))
-            reach = padded.view(-1, tiles.columns).amax(1)
-            keys = torch.arange(0, self.size, tiles.columns)
-            queries = torch.arange(0, self.size, tiles.rows)[:, None]
-            unmasked = keys + tiles.columns <= queries.clamp(max=self.trunk)
-            visited = (reach > queries) & (keys < queries + tiles.rows) & ~unmasked
-            counts = visited.sum(1, keepdim=True)
-            firsts = (~visited).argsort(dim=1, stable=True)[:, : int(counts.max())] * tiles.columns
-            self._visits[tiles[:2]] = send(torch.cat([counts, firsts], 1).int(), self.device)
+            self._visits[tiles[:2]] = self._list_visits(*tiles[:2])
         return self._visits[tiles[:2]]
+
+    def _list_visits(self, rows: int, columns: int) -> Tensor:
+        ends = np.pad(self._ends.numpy(), (0, -self.size % columns)).reshape(-1, columns)
+        keys, queries = np.arange(0, self.size, columns), np.arange(0, self.size, rows)[:, None]
+        inside_all = np.minimum.accumulate(ends.min(1)) >= np.minimum(queries + rows, self.size)
+        whole = inside_all & (keys + columns <= queries)
+        masked = (ends.max(1) > queries) & (keys < queries + rows) & ~whole
+        firsts = np.argsort(~masked, axis=1, kind="stable") * columns
+        return send(np.column_stack([whole.sum(1), masked.sum(1), firsts]).astype(np.int32), self.device)
 
     def blocks(self, length: int, dtype: torch.dtype) -> list[Block]:
         """The queries after the trunk, `length` at a time."""

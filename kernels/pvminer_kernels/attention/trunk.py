@@ -11,44 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-CUDNN_QUERIES = 512  # cuDNN builds a graph for each new shape, so queries are padded to a multiple of this
-
 
 class TrunkKernel(NamedTuple):
     name: str
     forward: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
     backward: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float], list[Tensor]]
-
-
-def _for_cudnn(tensor: Tensor, length: int = 0) -> Tensor:
-    """[1, heads, tokens, head size], with zeros up to `length` tokens."""
-    if length > len(tensor):
-        tensor = torch.cat([tensor, tensor.new_zeros(length - len(tensor), *tensor.shape[1:])])
-    return tensor[None].transpose(1, 2)
-
-
-def _padded_length(query: Tensor) -> int:
-    return len(query) + -len(query) % CUDNN_QUERIES
-
-
-def _cudnn_forward(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    length = _padded_length(query)
-    output, log_sum_exp, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-        _for_cudnn(query, length), _for_cudnn(key), _for_cudnn(value), None, True, is_causal=True, scale=scale
-    )
-    return output[0].transpose(0, 1)[: len(query)], log_sum_exp.view(-1, length)[:, : len(query)]
-
-
-def _cudnn_backward(
-    upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_sum_exp: Tensor, scale: float
-) -> list[Tensor]:
-    length, no_seed = _padded_length(query), query.new_empty((), dtype=torch.int64)
-    gradients = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
-        _for_cudnn(upstream, length), _for_cudnn(query, length), _for_cudnn(key), _for_cudnn(value),
-        _for_cudnn(output, length), torch.nn.functional.pad(log_sum_exp, (0, length - len(query)))[None, :, :, None],
-        no_seed, no_seed, None, None, None, length, len(key), 0.0, True, scale=scale,
-    )  # fmt: skip
-    return [gradient[0].transpose(0, 1)[: len(query)] for gradient in gradients]
 
 
 def _flash_parts(query: Tensor, key: Tensor) -> list[tuple[slice, bool]]:
@@ -85,5 +52,4 @@ def _flash_backward(
     return [d_query[0], d_key.sum(0), d_value.sum(0)]
 
 
-CUDNN = TrunkKernel("cuDNN", _cudnn_forward, _cudnn_backward)
 FLASH_ATTN = TrunkKernel("flash-attn", _flash_forward, _flash_backward)

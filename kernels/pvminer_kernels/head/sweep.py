@@ -15,7 +15,6 @@ SCRATCH_BYTES = 208 * 2**20
 MAX_ROWS = 8192
 DEPTH_BYTES = 128  # of one row in one step of the product
 LINE = 1024  # elements in one step of a loop along a row
-TMA = True
 
 # (quantum, lowest, headroom) of a tile's shift; see `kernels.exponentials`.
 _WIDE_RANGE = (64.0, 0.0, 0.0)
@@ -47,7 +46,7 @@ class _Chunks:
     def launch(self, kernel: triton.JITFunction, rows: slice, columns: slice, *arguments: object) -> None:
         hidden, weight, tiles = self.hidden[rows], self.weight[columns], self.tiles
         depth = DEPTH_BYTES // hidden.element_size() ** 2 * 2
-        tma = TMA and generation(hidden.device) not in (7, 8) and hidden.shape[1] % 8 == 0
+        tma = generation(hidden.device) not in (7, 8) and hidden.shape[1] % 8 == 0
         sizes = len(hidden), len(weight), columns.start, self.tile_count
         grid = (triton.cdiv(len(hidden), tiles.rows) * triton.cdiv(len(weight), tiles.columns),)
         width = hidden.shape[1]
