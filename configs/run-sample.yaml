@@ -7,9 +7,10 @@ data:
   group_by: patient
 objective: {name: pvminer}
 sft:
-  epochs: 3
+  epochs: 2
+  max_steps: null
   learning_rate: 2.0e-3
 training:
-  epochs: 1
+  max_steps: 4
 predict:
   max_new_tokens: 256

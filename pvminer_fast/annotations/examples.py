@@ -23,10 +23,7 @@ def prompter_for(config: Config) -> Prompter:
 
 
 def read_examples(path: Path, config: Config) -> Iterable[Example]:
-    """Check every row now, and yield the examples once, rendering each prompt only when it is asked for.
-
-    Messages that allow no rejected answer of the configured kinds are left out of preference training.
-    """
+    """Check every row now, and yield the examples once, rendering each prompt only when it is asked for."""
     rows = read_rows(path)
     first = next(rows)
     rows = chain([first], rows)
@@ -41,8 +38,7 @@ def _from_messages(messages: list[Message], prompter: Prompter, config: Config) 
     builder = PairBuilder(prompter.codebook, kinds=kinds, seed=config.seed)
     for message in messages:
         rejected = tuple(builder.rejected(message).values())
-        if rejected or not kinds:
-            yield Example(message.place, prompter.chat(message), serialise(message.triples), rejected)
+        yield Example(message.place, prompter.chat(message), serialise(message.triples), rejected)
 
 
 def _from_pairs(rows: Iterable[Row], config: Config) -> list[Example]:

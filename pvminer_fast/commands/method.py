@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -45,12 +46,15 @@ def _prompter(book: str, template: str | None, system: str | None = None) -> "Pr
 @app.command()
 def run(config: ConfigFile, overrides: Overrides = None) -> None:
     """Go from annotated messages to a scored, exported model and a report, resuming where it stopped."""
+    from pvminer_fast.pipeline.processes import prompt_options
     from pvminer_fast.pipeline.run import run as run_stages
     from pvminer_fast.pipeline.terminal import print_results
 
     settings = load_config(config, overrides or ())
     print_results(run_stages(settings))
-    print(f"Model:  {settings.output_dir / 'model'}\nReport: {settings.output_dir / 'report.html'}")
+    usage = shlex.join(["predict", f"--model={settings.output_dir / 'model'}", *prompt_options(settings)])
+    print(f"Report: {settings.output_dir / 'report.html'}")
+    print(f"Use the model: pvminer-fast {usage} --data FILE --output FILE")
 
 
 @app.command()
@@ -78,7 +82,7 @@ def predict(
     ],
     data: Data,
     output: Output,
-    book: Book = "pv-miner",
+    book: Book,  # no default: nothing would show that the prompt is not the one that the model was trained on
     template: Template = None,
     system: Annotated[str | None, typer.Option(help="The system message used in training, as data.system.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="A longer reply is cut off.")] = _DEFAULTS.max_new_tokens,

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import transformers
 
 from pvminer_fast.errors import UserError
 from pvminer_fast.precision import choose_dtype
@@ -20,17 +19,7 @@ def load_merged(source: ModelSource, precision: str) -> Any:
     stored = sum(path.stat().st_size for path in source.fetch_weights())
     needed = stored * dtype.itemsize / (source.config.dtype or torch.bfloat16).itemsize
     spread = torch.cuda.device_count() > 1 and needed > _ONE_GPU_SHARE * torch.cuda.mem_get_info()[0]
-    transformers.logging.disable_progress_bar()
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        source.base,
-        dtype=dtype,
-        device_map="balanced" if spread else {"": device},
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(f"model: {source.base_name} lacks {len(missing)} weights, such as {missing[0]}.")
+    model = source.load(dtype, "balanced" if spread else {"": device})
     for name, weight in model.named_parameters():
         if weight.is_meta:
             raise UserError(f"model: {source.base_name} does not fit in these GPUs. Use more, or --endpoint.")

@@ -43,7 +43,6 @@ class LocalModel:
         from pvminer_fast.batching.tokens import ChatTokenizer
         from pvminer_fast.inference.decoding import Decoder, Row
         from pvminer_fast.inference.loading import load_merged
-        from pvminer_fast.training.export import stop_ids
 
         source, settings = self._source, self._settings
         source.check_trainable()
@@ -58,7 +57,7 @@ class LocalModel:
             else:
                 yield index, Reply("", cut_off=True)
         try:
-            decoder = Decoder(load_merged(source, settings.precision), stop_ids(chat), settings.batch_size)
+            decoder = Decoder(load_merged(source, settings.precision), chat.stop_ids, settings.batch_size)
             for group in by_instruction.values():
                 rows = (Row(at, prompts[at].rest.tolist(), min(room[at], settings.max_new_tokens)) for at in group)
                 for row in decoder.decode(prompts[group[0]].instruction.tolist(), rows):
@@ -69,7 +68,7 @@ class LocalModel:
 
     def _room(self, prompts: Sequence["PromptIds"], messages: Sequence[Message]) -> list[int]:
         """Tokens that the context leaves for each reply. A sliding window counts as the context."""
-        context = min(filter(None, [self._source.config.max_position_embeddings, self._source.window]))
+        context = self._source.context_length
         room = [context - len(prompt.instruction) - len(prompt.rest) for prompt in prompts]
         if full := [message.place for message, left in zip(messages, room, strict=True) if left <= 0]:
             problem = f"{len(full)} prompt(s) fill the model's {context:,} tokens, the first being {full[0]}"

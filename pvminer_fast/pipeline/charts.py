@@ -47,8 +47,8 @@ def f1_against_frequency(frequency: Mapping[str, int], scores: Mapping[str, Mapp
     counts = [frequency.get(label, 0) for label in labels]
     f1s = [[100 * per_class[label].f1 for label in labels] for per_class in scores.values()]
     axes.vlines(counts, f1s[0], f1s[-1], color="#d1d5db", zorder=0)
-    for title, f1, colour, marker in zip(scores, f1s, COLOURS, "ox", strict=False):
-        axes.scatter(counts, f1, s=24, color=colour, marker=marker, label=title)
+    for title, f1, colour, size in zip(scores, f1s, COLOURS, (60, 16), strict=False):
+        axes.scatter(counts, f1, s=size, color=colour, edgecolors="white", linewidths=0.5, label=title)
     axes.set_xscale("symlog", linthresh=1, linscale=0.3)
     axes.set(xlabel="Training messages with the label", ylabel="Test F1", ylim=(-4, 104))
     axes.set_xlim(min(counts, default=0) / 3 - 0.3, 3 * max([1, *counts]))
@@ -89,7 +89,7 @@ def _most_counted(counts: Sequence[tuple[str, int]]) -> list[str]:
 
 @_styled
 def curve(name: str, training: Log, validation: Log) -> str:
-    figure = Figure(figsize=(3.3, 2.3))
+    figure = Figure(figsize=(3.2, 2.3))
     axes = figure.subplots()
     for title, log, colour, style in zip(
         ("training", "validation"), (training, validation), COLOURS, ("-", "o--"), strict=True

@@ -8,8 +8,7 @@ import xxhash
 
 from pvminer_fast.source import ModelSource
 
-_BLOCK, _BLOCKS = 1 << 16, 256
-_MODEL_SETTINGS = ("config.json", "adapter_config.json", "generation_config.json", "tokenizer*", "chat_template*")
+_MODEL_FILES = ("config.json", "generation_config.json", "adapter_*", "tokenizer*", "chat_template*")
 
 
 def digest(*values: Any) -> str:
@@ -17,20 +16,24 @@ def digest(*values: Any) -> str:
 
 
 def file_digest(path: Path) -> str:
-    """Of a file's bytes. Weights can be 140 GB and training changes them throughout, so they are sampled."""
-    size = path.stat().st_size
-    step = max(_BLOCK, size // _BLOCKS) if path.suffix == ".safetensors" else _BLOCK
-    state = xxhash.xxh3_128(str(size).encode())
+    state = xxhash.xxh3_128()
     with path.open("rb") as file:
-        for start in range(0, size, step):
-            file.seek(start)
-            state.update(file.read(_BLOCK))
+        while block := file.read(1 << 22):
+            state.update(block)
     return state.hexdigest()
 
 
-def model_digest(source: ModelSource) -> str:
-    """Of the weights, settings and tokenizer of a base model and its adapter."""
-    paths = source.fetch_weights()
+def model_digest(source: ModelSource, known: dict[str, str] | None = None) -> str:
+    """Of the weights, settings and tokenizer of a base model and its adapter.
+
+    The base's weights can be 140 GB. `known` remembers their digests for as long as the files stay untouched.
+    """
+    known, digests = {} if known is None else known, []
+    for path in source.fetch_weights():
+        status = path.stat()
+        stamp = f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
+        digests.append(known.setdefault(stamp, known.get(stamp) or file_digest(path)))
     for folder in filter(None, (source.base, source.adapter)):
-        paths += sorted(path for name in (*_MODEL_SETTINGS, "adapter_model.*") for path in folder.glob(name))
-    return digest([file_digest(path) for path in paths if path.is_file()])
+        paths = sorted(path for name in _MODEL_FILES for path in folder.glob(name))
+        digests += (file_digest(path) for path in paths if path.is_file())
+    return digest(digests)

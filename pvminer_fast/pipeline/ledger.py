@@ -2,11 +2,8 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from pvminer_fast.annotations.outputs import write_text
 from pvminer_fast.annotations.tables import FORMAT_VERSION
@@ -23,11 +20,13 @@ class Ledger:
     def __init__(self, folder: Path) -> None:
         self.folder, self._path = folder, folder / LEDGER_FILE
         self._stages: dict[str, tuple[str, bool]] = {}
+        self.weights: dict[str, str] = {}  # digests of weight files, so that a finished run need not read them again
         if self._path.exists():
             try:
                 stored = json.loads(self._path.read_bytes())
                 check_version(self._path, stored["format_version"], FORMAT_VERSION)
                 self._stages = {name: (key, finished) for name, (key, finished) in stored["stages"].items()}
+                self.weights = stored.get("weights", {})
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise UserError(f"{self._path} was not written by `run`. Choose another `output_dir`.") from None
 
@@ -73,18 +72,5 @@ class Ledger:
 
     def _record(self, name: str, key: str, *, finished: bool) -> None:
         self._stages[name] = key, finished
-        write_text(self._path, json.dumps({"format_version": FORMAT_VERSION, "stages": self._stages}, indent=1) + "\n")
-
-
-@contextmanager
-def open_ledger(folder: Path) -> Iterator[Ledger]:
-    """The folder's ledger, held against other runs."""
-    try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        held = FileLock(folder / ".run.lock", timeout=0).acquire()
-    except Timeout:
-        raise UserError(f"Another run is using {folder}. Wait, or change `output_dir`.") from None
-    except OSError as error:
-        raise UserError(f"output_dir: cannot write to {folder}: {error.strerror}.") from None
-    with held:
-        yield Ledger(folder)
+        record = {"format_version": FORMAT_VERSION, "stages": self._stages, "weights": self.weights}
+        write_text(self._path, json.dumps(record, indent=1) + "\n")

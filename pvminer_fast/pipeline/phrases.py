@@ -19,4 +19,4 @@ def with_interval(metric: Metric) -> str:
 
 
 def gain(difference: Difference) -> str:
-    return "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * share for share in (difference.f1, *difference.interval)))
+    return "{:+z.1f} ({:+z.1f} to {:+z.1f})".format(*(100 * share for share in (difference.f1, *difference.interval)))

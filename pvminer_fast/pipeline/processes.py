@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import yaml
@@ -29,10 +29,20 @@ def train_in_process(config: Config) -> None:
 
 def predict_in_process(config: Config, model: Path, data: Path, output: Path) -> None:
     options = {"model": model, "data": data, "output": output, **dict(config.predict)}
-    options |= config.data.model_dump(include={"codebook", "template", "system"}, exclude_none=True)
     flags = ["--overwrite", *["--skip-too-long"] * (config.data.too_long == "drop")]
-    arguments = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    _wait([sys.executable, "-m", "pvminer_fast", "predict", *arguments, *flags], "Prediction")
+    _wait(
+        [sys.executable, "-m", "pvminer_fast", "predict", *_spell(options), *prompt_options(config), *flags],
+        "Prediction",
+    )
+
+
+def prompt_options(config: Config) -> list[str]:
+    """The options with which `predict` builds the prompt that this config trains on."""
+    return _spell(config.data.model_dump(include={"codebook", "template", "system"}, exclude_none=True))
+
+
+def _spell(options: Mapping[str, object]) -> list[str]:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
 
 
 def _wait(command: Sequence[str], what: str) -> None:

@@ -24,7 +24,7 @@ from pvminer_fast.pipeline.results import HELD_OUT, Results, data_name, predicti
 _CURVES = {
     "loss": "Loss",
     "logps/chosen": "Log-likelihood of the chosen answers",
-    "gate/share": "Share of chosen tokens under the gate's threshold",
+    "gate/share": "Share of tokens under the gate",
     "logps/rejected": "Log-likelihood of the rejected answers",
     "rewards/margins": "Reward margin",
     "rewards/accuracies": "Share of pairs ranked rightly",

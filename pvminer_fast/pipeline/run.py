@@ -17,10 +17,11 @@ from pvminer_fast.config import RESULT_KEYS, Config, ObjectiveConfig
 from pvminer_fast.errors import UserError
 from pvminer_fast.pipeline.check import Findings, check
 from pvminer_fast.pipeline.digests import digest, file_digest, model_digest
-from pvminer_fast.pipeline.ledger import Ledger, open_ledger
+from pvminer_fast.pipeline.ledger import Ledger
 from pvminer_fast.pipeline.processes import predict_in_process, train_in_process
 from pvminer_fast.pipeline.results import HELD_OUT, ModelScores, Results, data_name, predictions_name
 from pvminer_fast.source import ModelSource
+from pvminer_fast.storage import lock_output_dir
 
 log = logging.getLogger(__name__)
 OUTPUTS = (
@@ -34,9 +35,10 @@ def run(config: Config) -> Results:
     """Run every stage that is not finished, and return the scores."""
     prompter = prompter_for(config)
     splits = _read_splits(config, prompter)
-    data = config.data
+    data, folder = config.data, config.output_dir.absolute()
     inputs = [data.train, data.validation, data.test, data.codebook, data.template, config.model]
-    with open_ledger(config.output_dir.absolute()) as ledger:
+    with lock_output_dir(folder / ".run.lock"):
+        ledger = Ledger(folder)
         ledger.check_outputs(OUTPUTS, (resolve(source) for source in inputs if source and "{" not in str(source)))
         paths = {}
         for name, messages in splits.items():
@@ -115,7 +117,13 @@ class _Stages:
             "training": {*RESULT_KEYS, "precision"},
         }
         settings = config.model_dump(mode="json", include=fields)
-        key = digest(settings, source.base_name, model_digest(source), file_digest(config.data.train), self._prompt_key)
+        key = digest(
+            settings,
+            source.base_name,
+            model_digest(source, self.ledger.weights),
+            file_digest(config.data.train),
+            self._prompt_key,
+        )
 
         def work(folder: Path) -> None:
             train_in_process(config.model_copy(update={"output_dir": folder}))
@@ -124,7 +132,7 @@ class _Stages:
 
     def _predict(self, name: str, model: Path, split: str) -> None:
         settings = self.config.predict.model_dump(exclude={"batch_size"})
-        key = digest(settings, _digest_of(model), file_digest(self._split(split)), self._prompt_key)
+        key = digest(settings, self._digest_of(model), file_digest(self._split(split)), self._prompt_key)
         work = partial(predict_in_process, self.config, model, self._split(split))
         self.ledger.stage(predictions_name(name, split), key, work)
 
@@ -170,7 +178,7 @@ class _Stages:
 
             export(str(model), path)
 
-        self.ledger.stage("model", _digest_of(model), work)
+        self.ledger.stage("model", self._digest_of(model), work)
 
     def _report(self, results: Results) -> None:
         def work(path: Path) -> None:
@@ -181,6 +189,5 @@ class _Stages:
         key = digest(self.ledger.keys(without="report.html"), self.config.report.examples)
         self.ledger.stage("report.html", key, work)
 
-
-def _digest_of(model: Path) -> str:
-    return model_digest(ModelSource.resolve(str(model)))
+    def _digest_of(self, model: Path) -> str:
+        return model_digest(ModelSource.resolve(str(model)), self.ledger.weights)

@@ -40,13 +40,6 @@ def adapter_merger(source: ModelSource) -> Callable[[str, Tensor], Tensor]:
     return merge
 
 
-def stop_ids(chat: ChatTokenizer) -> list[int]:
-    """The end-of-turn token that training teaches, and those at which the base model's `generate` stops."""
-    path = chat.source.base / "generation_config.json"
-    own = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else chat.source.config.eos_token_id
-    return sorted({chat.end_of_turn, *(own if isinstance(own, list) else [own])} - {None})
-
-
 def export(model: str, output: Path, dtype: str = "auto") -> None:
     """Write `model` as a transformers model. Weights are merged in fp32 and cast once; `auto` is the base's type."""
     tokenizer = ChatTokenizer.load(model)
@@ -95,7 +88,7 @@ def _write_settings(folder: Path, chat: ChatTokenizer, dtype: torch.dtype | None
     if dtype:
         config |= dict.fromkeys({"dtype", *config.keys() & {"torch_dtype"}}, str(dtype).removeprefix("torch."))
     _write_json(folder / "config.json", config)
-    ends = stop_ids(chat)
+    ends = chat.stop_ids
     _write_json(folder / "generation_config.json", {"do_sample": False, "eos_token_id": ends, "pad_token_id": ends[0]})
     chat.tokenizer.save_pretrained(folder)
 

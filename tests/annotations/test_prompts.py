@@ -100,5 +100,5 @@ def test_a_bad_pair_is_refused(tmp_path, change, cause):
 
 def test_annotated_messages_get_rejected_answers_only_for_preference_training():
     assert {len(one.rejected) for one in examples("sample", "objective.name=sft")} == {0}
-    assert {len(one.rejected) for one in examples("sample", "pairs.kinds=[missing]")} == {1}
+    assert {len(one.rejected) for one in examples("sample", "pairs.kinds=[missing]")} == {0, 1}
     assert {len(one.rejected) for one in examples("sample")} == {1, 2, 3}

@@ -135,7 +135,14 @@ def test_transformers_serve_gives_an_exported_models_local_replies(tiny_llama, t
         f"--port={port}",
         "--dtype=float32",
     ]
-    common = ["predict", f"--data={data}", "--max-new-tokens=8", "--system=Be brief.", "--template=Label: {{ text }}"]
+    common = [
+        "predict",
+        f"--data={data}",
+        "--codebook=pv-miner",
+        "--max-new-tokens=8",
+        "--system=Be brief.",
+        "--template=Label: {{ text }}",
+    ]
     with subprocess.Popen([sys.executable, *command], env=environment()) as server:
         try:
             while server.poll() is None:

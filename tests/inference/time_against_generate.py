@@ -1,11 +1,12 @@
 """Time local prediction against transformers' `generate`: `python -m tests.inference.time_against_generate`.
 
 Every reply has the same length, which spares `generate` the finished rows that it would keep in its batch. `generate`
-shares nothing between batches, so its time for a message is taken from the first few messages.
+shares nothing between batches, so its time for a message is taken from one batch.
 """
 
 import argparse
 import time
+from functools import partial
 
 import torch
 
@@ -16,7 +17,7 @@ from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.inference.decoding import Decoder, Row
 from pvminer_fast.inference.loading import load_merged
 
-INSTRUCTION_TOKENS, REPLY_TOKENS, FEWEST_MESSAGES = 3300, 140, 4
+INSTRUCTION_TOKENS, REPLY_TOKENS = 3300, 140
 
 
 def generate(model, prompts):
@@ -31,14 +32,14 @@ def timed(name, work):
     replies = work()
     wall, cpu = (time.perf_counter() - wall) / len(replies), (time.process_time() - cpu) / len(replies)
     print(f"{name}: {wall:.3f} s a message ({cpu:.3f} s of CPU) over {len(replies)} messages", flush=True)
-    return wall, replies
+    return wall, cpu, replies
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--messages", type=int, default=32)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8], help="of generate")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 2, 4], help="of generate")
     parser.add_argument("--precision", default="fp32")
     options = parser.parse_args()
 
@@ -48,24 +49,20 @@ def main():
     rests = [prompt.rest.tolist() for prompt in prompts]
     model = load_merged(chat.source, options.precision)
     print(f"{model.device}, {torch.get_num_threads()} thread(s), {model.dtype}")
-    generate(model, [rests[0]])  # warms up
-
-    def theirs(size):
-        batches = (rests[at : at + size] for at in range(0, max(size, FEWEST_MESSAGES), size))
-        return [reply for batch in batches for reply in generate(model, [instruction + rest for rest in batch])]
+    model(torch.tensor([rests[0]], device=model.device))  # warms up
 
     def ours():
-        rows = Decoder(model, (), 64).decode(
-            instruction, [Row(at, rest, REPLY_TOKENS) for at, rest in enumerate(rests)]
-        )
-        return [row.answer for row in sorted(rows, key=lambda row: row.index)]
+        rows = [Row(at, list(rest), REPLY_TOKENS) for at, rest in enumerate(rests)]
+        list(Decoder(model, (), 64).decode(instruction, rows))
+        return [row.answer for row in rows]
 
-    peers = [timed(f"generate, batch {size}", lambda size=size: theirs(size)) for size in options.batch_sizes]
-    seconds, replies = timed("pvminer-fast", ours)
-    same = [ours == theirs for _, others in peers for ours, theirs in zip(replies, others, strict=False)]
-    print(
-        f"{min(peers)[0] / seconds:.1f} times as fast as the best batch size; {sum(same)} of {len(same)} replies equal"
-    )
+    wall, cpu, replies = timed("pvminer-fast", ours)
+    model.set_attn_implementation("sdpa")
+    for size in options.batch_sizes:
+        work = partial(generate, model, [instruction + rest for rest in rests[:size]])
+        their_wall, their_cpu, theirs = timed(f"generate, batch {size}", work)
+        same = "equal" if theirs == replies[:size] else "differ"
+        print(f"  {their_wall / wall:.1f} times ours ({their_cpu / cpu:.1f} in CPU time); replies {same}", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,9 @@ from pvminer_fast.config import load_config
 from pvminer_fast.errors import UserError
 from pvminer_fast.pipeline import processes
 from pvminer_fast.pipeline import run as stages
-from pvminer_fast.pipeline.ledger import Ledger, open_ledger
+from pvminer_fast.pipeline.ledger import Ledger
 from pvminer_fast.pipeline.results import Results
+from pvminer_fast.storage import lock_output_dir
 from tests.annotations.support import MARKER, answer, read_jsonl, write_jsonl
 
 STORED = Path(__file__).parents[1] / "annotations" / "stored"
@@ -59,6 +60,7 @@ def readable(report):
 
 def test_two_ranks_go_through_every_stage(finished):
     assert finished.log.count("2 rank(s) on cpu") == 2
+    assert "predict --model=out/model --codebook=pv-miner '--template=Label: {{ text }}'" in finished.log
     assert all((finished.out / name).exists() for name in stages.OUTPUTS)
     sft, preference = (read_jsonl(finished.out / name / "metrics.jsonl") for name in ("sft", "preference"))
     assert (len(sft), len(preference)) == (3, 2)
@@ -167,7 +169,7 @@ def test_inputs_strangers_files_and_other_runs_are_respected(again):
     Path("report.html").write_text("mine")
     with pytest.raises(UserError, match=r"report\.html was not written by `run`"):
         again("output_dir=.")
-    with open_ledger(Path("out")), pytest.raises(UserError, match="Another run"):
+    with lock_output_dir(Path("out/.run.lock")), pytest.raises(UserError, match="Another job"):
         again()
     with pytest.raises(UserError, match="holds pairs"):
         again("data.train=out/pairs.jsonl")
