@@ -18,8 +18,7 @@ def describe_device() -> str:
     if ranks.device().type == "cpu":
         return "CPU; the Triton kernels are checked in the interpreter, and training uses PyTorch's"
     major, minor = torch.cuda.get_device_capability()
-    cuda = f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
-    return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()} (sm{major}{minor}), {cuda}"
+    return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()} (sm{major}{minor}), CUDA {torch.version.cuda}"
 
 
 def diagnose() -> Iterator[tuple[str, bool, bool, str]]:

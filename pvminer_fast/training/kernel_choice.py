@@ -25,7 +25,7 @@ Implementation = Literal["triton", "torch"]
 class Kernels:
     head: Implementation
     attention: Implementation
-    layers: Implementation  # the LoRA MLP, and on a GPU Liger's RMSNorm, RoPE and SwiGLU
+    layers: Implementation  # the LoRA MLP, and on a GPU what `liger.py` installs
     trunk: TrunkKernel | None = None
 
     def uses_liger(self, device: torch.device) -> bool:

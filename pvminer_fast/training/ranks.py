@@ -1,5 +1,6 @@
 """The process group, whichever launcher started us: deepspeed, torchrun, srun or none."""
 
+import atexit
 import logging
 import os
 import warnings
@@ -14,6 +15,7 @@ from pvminer_fast.errors import UserError
 
 T = TypeVar("T")
 _FROM_SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS"}
+_own_group = False  # a group that the caller made is the caller's to close
 
 
 def _read_launcher() -> None:
@@ -28,21 +30,22 @@ def _read_launcher() -> None:
 
 @contextmanager
 def process_group() -> Iterator[None]:
-    """Join the other ranks. A group that already exists is used, and left open."""
+    """Join the other ranks. The group stays open until the process ends, as DeepSpeed remembers it."""
     import deepspeed
 
+    global _own_group
     _read_launcher()
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's calls
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # would take half a minute to compile
-    backend, ours = "nccl" if torch.cuda.is_available() else "gloo", not dist.is_initialized()
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
     if backend == "nccl":
         if torch.cuda.device_count() == 1:  # the scheduler shows each task its own GPU only
             os.environ["LOCAL_RANK"] = "0"
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     elif "OMP_NUM_THREADS" not in os.environ:  # the ranks on this machine share its cores
         torch.set_num_threads(max(1, torch.get_num_threads() // local_count()))
-    if ours:
+    if not dist.is_initialized():
         store = None
         if os.environ["WORLD_SIZE"] == "1":  # no port to clash with another job's
             store = dist.HashStore()
@@ -54,11 +57,13 @@ def process_group() -> Iterator[None]:
             world_size=int(os.environ["WORLD_SIZE"]),
             device_id=device() if backend == "nccl" else None,
         )
+        _own_group = True
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
-    yield  # a failing rank exits without a barrier, which the others might never reach
-    if ours:
+    atexit.unregister(dist.destroy_process_group)
+    yield  # a failing rank exits without a barrier or a teardown, which the others might never join
+    if _own_group:
         dist.barrier()
-        dist.destroy_process_group()
+        atexit.register(dist.destroy_process_group)
 
 
 def device() -> torch.device:

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from pvminer_fast.batching.tokens import TokenizedExample
+from pvminer_fast.pipeline.digests import file_digest
 from pvminer_fast.source import ModelSource
 from pvminer_fast.storage import atomic, check_version
 from pvminer_fast.training import ranks
@@ -23,20 +24,12 @@ def example_key(example: TokenizedExample) -> str:
     return xxhash.xxh3_128_hexdigest(np.concatenate([lengths, *sequences], dtype=np.int32).tobytes())
 
 
-def _file_digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            digest.update(block)
-    return digest.hexdigest()
-
-
 def model_fingerprint(source: ModelSource) -> str:
     """Of the bytes of the model's weights and config, and its adapter's weights. The ranks share the reading."""
     files = [source.base / "config.json", *source.fetch_weights()]
     if source.adapter:
         files += source.adapter.glob(WEIGHTS_FILE)
-    own = [(index, _file_digest(path)) for index, path in enumerate(files) if index % ranks.count() == ranks.rank()]
+    own = [(index, file_digest(path)) for index, path in enumerate(files) if index % ranks.count() == ranks.rank()]
     digests = sorted(item for items in ranks.from_all(own) for item in items)
     scale = [(source.adapter_config or {}).get(key) for key in ("lora_alpha", "use_rslora")]
     return xxhash.xxh3_128_hexdigest(repr([digests, scale]).encode())

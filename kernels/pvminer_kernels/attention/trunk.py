@@ -1,4 +1,4 @@
-"""Dense attention to the trunk, by libraries that are faster at it than Triton.
+"""Dense attention to the trunk, by a library that is written for it.
 
 Tensors are [tokens, heads, head size], with more queries than keys; query i sees the keys up to i. The log-sum-exp is
 fp32 [heads, queries]. Backward takes the output and log-sum-exp of the whole attention, branches included, and so

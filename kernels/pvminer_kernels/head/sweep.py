@@ -46,7 +46,9 @@ class _Chunks:
     def launch(self, kernel: triton.JITFunction, rows: slice, columns: slice, *arguments: object) -> None:
         hidden, weight, tiles = self.hidden[rows], self.weight[columns], self.tiles
         depth = DEPTH_BYTES // hidden.element_size() ** 2 * 2
-        tma = generation(hidden.device) not in (7, 8) and hidden.shape[1] % 8 == 0
+        # Hopper's copy engine needs aligned rows. Before Hopper, Triton would imitate it without pipelining.
+        aligned = not (hidden.shape[1] % 8 or hidden.data_ptr() % 16 or weight.data_ptr() % 16)
+        tma = aligned and generation(hidden.device) not in (7, 8)
         sizes = len(hidden), len(weight), columns.start, self.tile_count
         grid = (triton.cdiv(len(hidden), tiles.rows) * triton.cdiv(len(weight), tiles.columns),)
         width = hidden.shape[1]
