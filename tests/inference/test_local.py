@@ -96,3 +96,15 @@ def test_other_weights_or_settings_have_another_identity(tiny_qwen, tiny_llama, 
     assert len({model.identity() for model in [*models, LocalModel(str(tiny_qwen), SETTINGS)]}) == 4
     copy = LocalModel(str(shutil.copytree(tiny_qwen, tmp_path / "copy")), PredictConfig(batch_size=1))
     assert copy.identity() == models[0].identity()
+
+
+def test_bf16_chooses_tokens_that_fp32_finds_best_or_nearly(tiny_llama, device):
+    exact, rounded = (
+        AutoModelForCausalLM.from_pretrained(tiny_llama, dtype=dtype).to(device)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    instruction, rests = list(range(100, 200)), [list(range(length)) for length in (1, 9, 30)]
+    for row in Decoder(rounded, (), 4).decode(instruction, [Row(at, list(rest), 20) for at, rest in enumerate(rests)]):
+        ids = torch.tensor(instruction + rests[row.index] + row.answer, device=device)
+        logits = exact(ids[None, :-1]).logits[0, -20:]
+        assert (logits.amax(1) - logits.gather(1, ids[-20:, None])[:, 0]).max() < 0.1
