@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.prompts import Prompter
+from pvminer_fast.digests import digest, model_digest
 from pvminer_fast.errors import UserError
-from pvminer_fast.pipeline.digests import digest, model_digest
 from pvminer_fast.pipeline.settings import PredictConfig
 from pvminer_fast.source import ModelSource
 

@@ -14,9 +14,9 @@ from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.annotations.splits import split_messages
 from pvminer_fast.annotations.tables import read_rows, resolve
 from pvminer_fast.config import RESULT_KEYS, Config, ObjectiveConfig
+from pvminer_fast.digests import digest, file_digest, model_digest
 from pvminer_fast.errors import UserError
 from pvminer_fast.pipeline.check import Findings, check
-from pvminer_fast.pipeline.digests import digest, file_digest, model_digest
 from pvminer_fast.pipeline.ledger import Ledger
 from pvminer_fast.pipeline.processes import predict_in_process, train_in_process
 from pvminer_fast.pipeline.results import HELD_OUT, ModelScores, Results, data_name, predictions_name

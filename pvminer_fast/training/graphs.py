@@ -14,9 +14,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from pvminer_fast.batching.tree import PrefixTree
+from pvminer_fast.planning.memory import USABLE_SHARE
+from pvminer_fast.training.job_setup import Setup
 from pvminer_kernels import TreeLayout
 from pvminer_kernels.backend import send
 
+HOST_BOUND = 8e11  # tokens x a layer's weights, below which a Hopper GPU ends a layer before Python has launched it
 Decoder = Callable[[Tensor, Tensor, TreeLayout], Tensor]  # of the adapter, tokens and positions, and the layout
 
 
@@ -38,25 +41,43 @@ class _Size:
 
 
 class DecoderGraphs:
-    """The sizes share one pool of memory, so a micro-batch's backward must end before the next forward starts."""
+    """The sizes share one pool of memory, so a micro-batch's backward must end before the next forward starts.
 
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
+    The pool comes on top of what an ordinary pass takes. A size is recorded only while there is room for both, and
+    the graphs are given up for good if a larger micro-batch needs their memory.
+    """
+
+    def __init__(self, decoder: Decoder, setup: Setup) -> None:
+        self._decoder, self._memory = decoder, setup.memory_model
+        self._room = USABLE_SHARE * setup.free_memory - self._memory.peak(0)
+        self._held = 0
         self._sizes: dict[int, _Size] = {}
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         self._adapter: Tensor | None = None
 
-    def __call__(self, adapter: Tensor, tree: PrefixTree) -> Tensor:
+    def __call__(self, adapter: Tensor, tree: PrefixTree) -> Tensor | None:
+        """The decoder's output, or None if this tree is better run in the ordinary way."""
         arrays, subtree_end = padded(tree)
+        tokens = len(subtree_end)
+        needed = self._memory.activations(tokens)
+        if self._held and self._held + needed > self._room:
+            self._sizes, self._held, self._room = {}, 0, 0
+        size = self._sizes.get(tokens)
+        host_bound = tokens * self._memory.shape.layer_parameters < HOST_BOUND
+        if not (size and size.graphs) and not (host_bound and self._held + 2 * needed <= self._room):
+            return None
         inputs = send(arrays, adapter.device)
-        size = self._sizes.get(len(subtree_end))
         if size is None:
-            size = self._sizes[len(subtree_end)] = _Size(inputs, TreeLayout(subtree_end, adapter.device))
+            size = self._sizes[tokens] = _Size(inputs, TreeLayout(subtree_end, adapter.device))
             return self._decoder(adapter, size.inputs, size.layout)
         size.inputs.copy_(inputs)
         size.layout.overwrite(subtree_end)
         if not size.graphs:
+            if torch.cuda.mem_get_info()[0] < 1.5 * needed:
+                torch.cuda.empty_cache()  # the allocator cannot do so while recording
+            before = torch.cuda.memory_reserved()
             self._record(size, adapter)
+            self._held += torch.cuda.memory_reserved() - before
         return _Replay.apply(adapter, size)
 
     def _record(self, size: _Size, adapter: Tensor) -> None:

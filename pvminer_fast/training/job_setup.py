@@ -16,8 +16,6 @@ from pvminer_fast.training.adapter import AdapterLayout
 from pvminer_fast.training.kernel_choice import Kernels, choose_kernels
 from pvminer_kernels.probe import Probe
 
-HOST_BOUND = 8e11  # tokens x a layer's weights, below which an H100 finishes a layer before Python has launched it
-
 
 def _free_memory(device: torch.device) -> float:
     if device.type == "cuda":
@@ -76,10 +74,8 @@ class Setup:
     def recomputed_layers(self, tokens: int) -> int:
         return self.memory_model.recomputed_layers(self.free_memory, tokens, self.config.training.recompute)
 
-    def replays(self, tokens: int) -> bool:
-        """Whether a training micro-batch runs from CUDA graphs, whose memory comes on top of an ordinary pass's."""
-        model, training = self.memory_model, self.config.training
+    @property
+    def uses_graphs(self) -> bool:
+        training = self.config.training
         possible = self.device.type == "cuda" and self.kernels.attention == "triton" and not self.zero_holds_model
-        wanted = training.cuda_graphs and training.recompute is not True
-        host_bound = tokens * model.shape.layer_parameters < HOST_BOUND
-        return possible and wanted and host_bound and 2.5 * tokens <= model.capacity(self.free_memory, 0)
+        return possible and training.cuda_graphs and training.recompute is not True

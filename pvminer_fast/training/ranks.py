@@ -59,11 +59,16 @@ def process_group() -> Iterator[None]:
         )
         _own_group = True
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
-    atexit.unregister(dist.destroy_process_group)
+    atexit.unregister(_close)
     yield  # a failing rank exits without a barrier or a teardown, which the others might never join
     if _own_group:
         dist.barrier()
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_close)
+
+
+def _close() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def device() -> torch.device:

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from pvminer_fast.batching.tokens import TokenizedExample
-from pvminer_fast.pipeline.digests import file_digest
+from pvminer_fast.digests import file_digest
 from pvminer_fast.source import ModelSource
 from pvminer_fast.storage import atomic, check_version
 from pvminer_fast.training import ranks

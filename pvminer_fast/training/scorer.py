@@ -12,9 +12,8 @@ from transformers import AttentionInterface
 
 from pvminer_fast.batching.edges import Edges
 from pvminer_fast.training import liger
-from pvminer_fast.training.adapter import AdapterLayout
 from pvminer_fast.training.graphs import DecoderGraphs
-from pvminer_fast.training.kernel_choice import Kernels
+from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.lora_layers import LoraLayers
 from pvminer_kernels import TreeLayout, tree_attention
 from pvminer_kernels.backend import send
@@ -51,17 +50,16 @@ def tree_hidden(decoder: Any, edges: Edges, device: torch.device, **kernels: Any
 
 
 class Scorer(nn.Module):
-    """With `shard_model` false, the model is no submodule, and so ZeRO-3 spends nothing on its frozen weights."""
+    """Unless ZeRO-3 is to hold the model, it is no submodule, and so ZeRO-3 spends nothing on its frozen weights."""
 
     model: Any
 
-    def __init__(
-        self, model: Any, layout: AdapterLayout | None, kernels: Kernels, device: torch.device, shard_model: bool
-    ) -> None:
+    def __init__(self, model: Any, setup: Setup) -> None:
         super().__init__()
-        self.kernels, self.device, self.recomputed = kernels, device, 0
-        (super().__setattr__ if shard_model else self.__dict__.__setitem__)("model", model)
-        self._graphs: DecoderGraphs | None = None
+        self.setup, self.recomputed = setup, 0
+        (super().__setattr__ if setup.zero_holds_model else self.__dict__.__setitem__)("model", model)
+        layout, kernels, device = setup.adapter, setup.kernels, setup.device
+        self.graphs = DecoderGraphs(self._decode_with, setup) if setup.uses_graphs else None
         decoder = model.model
         model.config._attn_implementation = "prefix_tree"
         model.requires_grad_(layout is None)
@@ -84,17 +82,17 @@ class Scorer(nn.Module):
         self.lora.bind(adapter)
         return _decode(self.model.model, inputs, layout, backend="triton")
 
-    def forward(self, edges: Edges, head: HeadFunction, recomputed: int = 0, replay: bool = False) -> Tensor:
-        """What `head` makes of the edges.
-
-        The first `recomputed` layers are run again in backward. With `replay`, the decoder runs from CUDA graphs.
-        """
-        self.recomputed, model, kernels = recomputed, self.model, self.kernels
-        if replay and self.adapter is not None:
-            self._graphs = self._graphs or DecoderGraphs(self._decode_with)
-            hidden = self._graphs(self.adapter, edges.tree).index_select(0, send(edges.parents, self.device))
+    def forward(self, edges: Edges, head: HeadFunction) -> Tensor:
+        """What `head` makes of the edges."""
+        model, kernels, device = self.model, self.setup.kernels, self.setup.device
+        self.recomputed = self.setup.recomputed_layers(len(edges.tree.tokens))
+        replayed = None
+        if self.graphs and self.adapter is not None and torch.is_grad_enabled():
+            replayed = self.graphs(self.adapter, edges.tree)
+        if replayed is not None:
+            hidden = replayed.index_select(0, send(edges.parents, device))
         else:
             if self.lora and self.adapter is not None:
                 self.lora.bind(self.adapter)
-            hidden = tree_hidden(model.model, edges, self.device, backend=kernels.attention, trunk_kernel=kernels.trunk)
-        return model.lm_head(hidden, send(edges.targets, self.device), head)
+            hidden = tree_hidden(model.model, edges, device, backend=kernels.attention, trunk_kernel=kernels.trunk)
+        return model.lm_head(hidden, send(edges.targets, device), head)

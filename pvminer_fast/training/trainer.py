@@ -36,7 +36,8 @@ from pvminer_fast.training.scorer import Scorer
 from pvminer_kernels import AnswerScores, score_answers, token_logprobs
 from pvminer_kernels.backend import send
 
-PASS_EXAMPLES = 128  # a rank's share of what the reference pass and validation distribute at once
+# A rank's share of what the reference pass and validation distribute at once. A signal is heard between passes.
+PASS_EXAMPLES = {"cuda": 128, "cpu": 16}
 
 
 class Step(NamedTuple):
@@ -58,7 +59,7 @@ class Trainer:
     ) -> None:
         self.setup, self.config, self.examples, self.validation = setup, setup.config, examples, validation
         self.model = model
-        self.engine = Engine(Scorer(model, setup.adapter, setup.kernels, setup.device, setup.zero_holds_model), setup)
+        self.engine = Engine(Scorer(model, setup), setup)
         if setup.adapter:
             self.engine.assign("adapter", setup.adapter.initial(self.config.seed) if adapter is None else adapter)
         self.done, self.total = 0, step_count(len(examples), self.config.training)
@@ -73,7 +74,7 @@ class Trainer:
         return [groups[ranks.rank()] for groups in distribute(examples, ranks.count(), self.budget)]
 
     def _passes(self, examples: Examples) -> list[Examples]:
-        size = PASS_EXAMPLES * ranks.count()
+        size = PASS_EXAMPLES[self.setup.device.type] * ranks.count()
         return [examples[start : start + size] for start in range(0, len(examples), size)]
 
     @torch.no_grad()
@@ -144,10 +145,7 @@ class Trainer:
                 score_answers(hidden, weight, targets, rows, offsets, role_weights, gate_weights, *settings)
             )
 
-        tokens = len(edges.tree.tokens)
-        replay = torch.is_grad_enabled() and self.setup.replays(tokens)
-        scores = self.engine.deepspeed(edges, head, self.setup.recomputed_layers(tokens), replay)
-        return loss_sums(AnswerScores(*scores), sides, objective)
+        return loss_sums(AnswerScores(*self.engine.deepspeed(edges, head)), sides, objective)
 
     def _add_up(self, parts: Sequence[Mapping[str, Tensor]], tokens: int = 0) -> dict[str, float]:
         """Over micro-batches and ranks, with one wait for the device."""

@@ -37,13 +37,22 @@ BASE = {
 }
 
 
+def share_held(model):
+    """How much of the model's weights this rank has in memory."""
+    held = sum(p.numel() + (p.ds_tensor.numel() if hasattr(p, "ds_tensor") else 0) for p in model.parameters())
+    return held / sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters())
+
+
 def start(settings):
     config = Config.model_validate(merge(BASE, settings))
     tokenizer = ChatTokenizer.load(config.model)
     source, examples = tokenizer.source, prepare_examples(pairs.examples(), config, tokenizer)
     setup = Setup.resolve(config, source.config, source.adapter_config)
     adapter = setup.adapter.load(source.adapter) if source.adapter else None
-    trainer = Trainer(setup, load_model(source, setup), examples, examples, adapter)
+    loaded = load_model(source, setup)
+    share_loaded = share_held(loaded)
+    trainer = Trainer(setup, loaded, examples, examples, adapter)
+    trainer.share_loaded = share_loaded
     trainer.score_reference()
 
     model = AutoModelForCausalLM.from_pretrained(source.base, dtype=torch.float64).to(setup.device)
@@ -88,9 +97,7 @@ def compare(settings):
         result["losses"].append(figures["loss"])
         result["gate_shares"].append(figures["gate/share"])
         result["micro_batches"] = max(result["micro_batches"], len(step.micro_batches))
-    parameters = list(trainer.model.parameters())
-    held = sum(p.numel() + (p.ds_tensor.numel() if hasattr(p, "ds_tensor") else 0) for p in parameters)
-    result["share_held"] = held / sum(getattr(p, "ds_numel", p.numel()) for p in parameters)
+    result["share_held"] = max(trainer.share_loaded, share_held(trainer.model))
     copy_weights(trainer, plain)
     result["validation"] = abs(trainer.validate()["loss"] / plain.backward(trainer.validation) - 1)
     trainer.engine.close()

@@ -2,10 +2,13 @@
 
 import json
 import math
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from transformers import AutoModelForCausalLM
 
+from pvminer_fast.training.reference import example_key
 from tests.support import launch, lockstep
 from tests.support.plain import with_lora
 from tests.support.tiny import save_tiny_model
@@ -90,3 +93,15 @@ def test_an_adapter_on_some_projections_with_rslora(one_rank, tiny_llama, tmp_pa
         tmp_path
     )
     assert_exact(lockstep.compare({"model": str(tmp_path), "training": {"max_steps": 2}}))
+
+
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+def test_one_message_does_not_reach_another(one_rank, tiny_qwen, kernels):
+    trainer, _ = lockstep.start(
+        {"model": str(tiny_qwen), "objective": {"name": "sft"}, "training": {"kernels": kernels}}
+    )
+    first, second, *_ = trainer.examples
+    edited = replace(first, rest=np.concatenate([first.rest[:-9], [7] * 40, first.rest[-9:]]))
+    before, after = trainer.logprobs([first, second]), trainer.logprobs([edited, second])
+    np.testing.assert_allclose(after[example_key(second)], before[example_key(second)], rtol=1e-5)
+    assert np.abs(after[example_key(edited)] - before[example_key(first)]).max() > 0.01

@@ -242,3 +242,30 @@ def test_a_kernel_that_fails_its_probe_stops_the_job(job, monkeypatch):
     monkeypatch.setattr(sweep, "hidden_gradient", lambda *arguments: original(*arguments) * 1.001)
     with pytest.raises(UserError, match=r"head kernel failed its start-up probe.*training.kernels: torch"):
         train(job(training={"kernels": "triton"}))
+
+
+def test_a_signal_in_the_reference_pass_keeps_what_was_scored(job, monkeypatch):
+    config, scored, original = job(), [], Trainer.logprobs
+
+    def signalled(trainer, examples):
+        scored.extend(examples)
+        if len(scored) == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return original(trainer, examples)
+
+    monkeypatch.setattr("pvminer_fast.training.trainer.PASS_EXAMPLES", {"cpu": 2, "cuda": 2})
+    monkeypatch.setattr(Trainer, "logprobs", signalled)
+    with pytest.raises(Stopped, match="reference pass"):
+        train(config)
+    train(config)
+    assert len(scored) == 5
+
+
+def test_a_local_model_opens_no_connection(job, monkeypatch):
+    attempts = []
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    for name in ("socket.socket.connect", "socket.getaddrinfo"):
+        monkeypatch.setattr(name, lambda *arguments, **_: attempts.append(arguments))
+    train(job(model=str(train(job(objective={"name": "sft"}))), output="second", training={"save_every": 1}))
+    assert attempts == []

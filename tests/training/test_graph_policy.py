@@ -1,0 +1,51 @@
+"""When sizes are recorded, replayed and given up, with stand-ins for what only a GPU has."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from pvminer_fast.batching.tree import build_tree
+from pvminer_fast.planning.memory import MemoryModel
+from pvminer_fast.planning.shapes import MODELS
+from pvminer_fast.training import graphs
+from pvminer_kernels import TreeLayout, tree_attention
+
+MEMORY = MemoryModel(MODELS["qwen2.5-1.5b"], 16)
+
+
+@pytest.fixture
+def run(monkeypatch):
+    """How a 24 GiB GPU would run a tree of so many tokens, if each recording took memory of its own."""
+    cuda = mock.MagicMock(**{"mem_get_info.return_value": [2**40], "memory_reserved.return_value": 0})
+
+    def record(self, size, adapter):
+        size.graphs.append("recorded")
+        cuda.memory_reserved.return_value += MEMORY.activations(size.layout.size)
+
+    monkeypatch.setattr(graphs, "torch", SimpleNamespace(cuda=cuda, from_numpy=torch.from_numpy))
+    monkeypatch.setattr(graphs.DecoderGraphs, "_record", record)
+    monkeypatch.setattr(graphs._Replay, "apply", lambda *_: "replayed")
+    decoder = graphs.DecoderGraphs(lambda *_: "padded", SimpleNamespace(memory_model=MEMORY, free_memory=24 * 2**30))
+    return lambda tokens: decoder(torch.zeros(1), build_tree([np.arange(tokens)]))
+
+
+def test_graphs_never_take_memory_that_a_micro_batch_needs(run):
+    assert [run(tokens) for tokens in (3000, 3010, 2990)] == ["padded", "replayed", "replayed"]
+    assert [run(4500), run(4500), run(3000)] == [None, None, "replayed"]  # no room to record another size
+    assert [run(10_000), run(3000), run(3000)] == [None, None, None]
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_an_overwritten_padded_layout_gives_the_new_trees_attention(device, backend):
+    first, second = (build_tree([np.arange(length), np.arange(150) % fork]) for length, fork in ((90, 70), (60, 40)))
+    (_, ends), (_, other_ends) = graphs.padded(first), graphs.padded(second)
+    query, key, value = torch.randn(3, len(ends), 1, 16, device=device)
+    layout, size = TreeLayout(ends, device), len(second.tokens)
+    tree_attention(query, key, value, layout, backend=backend)
+    layout.overwrite(other_ends)
+    exact = TreeLayout(torch.from_numpy(second.subtree_end), device)
+    wanted = tree_attention(query[:size], key[:size], value[:size], exact, backend="torch")
+    torch.testing.assert_close(tree_attention(query, key, value, layout, backend=backend)[:size], wanted)
