@@ -1,7 +1,6 @@
 """`python -m benchmarks`: run the suite on this machine, or under `deepspeed --module benchmarks` on many GPUs."""
 
 import subprocess
-import sys
 from fnmatch import fnmatch
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,11 +9,10 @@ from typing import Annotated
 import typer
 
 from benchmarks import cases
+from benchmarks.command import run_command
 from benchmarks.runner import LOG, RESULTS, ROOT, Case, Options, run_cases
 from pvminer_fast.errors import UserError
 from pvminer_fast.planning.results import read_results
-
-app = typer.Typer(add_completion=False)
 
 
 def _select(suite: list[Case], patterns: list[str]) -> list[Case]:
@@ -37,7 +35,6 @@ def _commit() -> str:
     return "unknown" if status else described
 
 
-@app.command()
 def run(
     output: Annotated[Path, typer.Option(help=f"The folder for {RESULTS} and {LOG}. A later call continues there.")],
     patterns: Annotated[list[str] | None, typer.Argument(help="Only the cases named like 'ours/*'.")] = None,
@@ -63,7 +60,4 @@ def run(
 
 
 if __name__ == "__main__":
-    try:
-        app(prog_name="python -m benchmarks")
-    except UserError as error:
-        sys.exit(f"error: {error}")
+    run_command(run, "python -m benchmarks")

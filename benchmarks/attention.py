@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks import device
@@ -16,9 +17,8 @@ from benchmarks.setups import MODELS, WORKLOADS
 from pvminer_fast.batching.tree import build_tree
 from pvminer_fast.planning.workloads import make_examples
 from pvminer_kernels import TreeLayout, tree_attention
-from pvminer_kernels.attention.trunk import CUDNN
 
-_TRUNK_KERNELS = {"triton": None, "triton+cudnn": CUDNN} if device.ON_GPU else {"torch": None}
+_TRUNK_KERNELS = {"triton": None} if device.ON_GPU else {"torch": None}
 _DENSE_KERNELS = {"flash": SDPBackend.FLASH_ATTENTION} | (
     {"cudnn": SDPBackend.CUDNN_ATTENTION} if device.ON_GPU else {}
 )
@@ -27,10 +27,8 @@ _DENSE_KERNELS = {"flash": SDPBackend.FLASH_ATTENTION} | (
 def _dense(backend: SDPBackend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Tensors are [sequences, tokens, heads, head size]. Padding is on the right, so no mask is needed."""
     with sdpa_kernel(backend):
-        heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
-        return torch.nn.functional.scaled_dot_product_attention(
-            *heads_first, is_causal=True, enable_gqa=True
-        ).transpose(1, 2)
+        query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+        return scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True).transpose(1, 2)
 
 
 def _time(attend: Callable[..., Tensor], inputs: Sequence[Tensor]) -> list[float]:

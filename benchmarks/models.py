@@ -1,6 +1,8 @@
 """Real architectures with seeded random weights, the same on both sides of a comparison."""
 
 import zlib
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +30,12 @@ def transformers_config(shape: ModelShape) -> Any:
 
 
 @torch.no_grad()
-def seed_weights(model: Any) -> Any:
+def seed_weights(model: Any, gathered: Callable[[torch.Tensor], Any] = nullcontext) -> Any:
     """Each matrix depends on its name alone, not on the order in which a library happens to draw them."""
     for name, weight in model.named_parameters():
-        if weight.ndim == 2:
-            weight.copy_(seeded_normal(name, weight.shape, weight.dtype))
+        with gathered(weight):
+            if weight.ndim == 2:
+                weight.copy_(seeded_normal(name, weight.shape, weight.dtype))
     return model
 
 

@@ -1,18 +1,20 @@
 """Whole steps of our trainer, as it is and with one part changed at a time."""
 
-import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 import liger_kernel.ops  # noqa: F401 (the trainer imports it late, which would be during a case's turn)
 import numpy as np
 import torch.distributed as dist
+from deepspeed import zero
 
 from benchmarks import device, models
 from benchmarks.recorder import Recorder
 from benchmarks.setups import DATA_STEPS, WORKLOADS, model_shape
+from pvminer_fast.batching.edges import Edges
 from pvminer_fast.batching.steps import Examples
 from pvminer_fast.batching.tokens import TokenizedExample
 from pvminer_fast.config import Config
@@ -29,6 +31,8 @@ from pvminer_fast.training.trainer import Trainer
 from pvminer_kernels.probe import Probe
 
 _WARM_UPS = DATA_STEPS
+_GRAPH_WARM_UPS = 20  # by then most sizes have their CUDA graph; the whole job's time includes recording them
+_INTERPRETED = dict.fromkeys(("head", "attention", "layers"), "triton")  # on a CPU, under TRITON_INTERPRET=1
 
 
 @dataclass(frozen=True)
@@ -36,25 +40,28 @@ class Variant:
     config: dict[str, Any] = field(default_factory=dict)
     kernels: dict[str, Any] = field(default_factory=dict)
     shared: bool = True
+    replays: bool = False
 
 
 VARIANTS = {
-    "default": Variant(),
-    "dpo": Variant({"objective": {"name": "dpo"}}),
+    "default": Variant(replays=True),
+    "no-graphs": Variant({"training": {"cuda_graphs": False}}),
+    "dpo": Variant({"objective": {"name": "dpo"}}, replays=True),
     # SFT on every sequence of every pair is the work of a pairwise trainer, on our kernels.
-    "no-tree": Variant({"objective": {"name": "sft"}}, shared=False),
-    "torch-head": Variant(kernels={"head": "torch"}),
+    "no-tree": Variant({"objective": {"name": "sft"}, "training": {"cuda_graphs": False}}, shared=False),
+    "torch-head": Variant(kernels={"head": "torch"}, replays=True),
     "torch-attention": Variant(kernels={"attention": "torch", "trunk": None}),
-    "triton-trunk": Variant(kernels={"trunk": None}),
-    "torch-layers": Variant(kernels={"layers": "torch"}),
+    "torch-layers": Variant(kernels={"layers": "torch"}, replays=True),
+    "interpreted": Variant(kernels=_INTERPRETED),
     "recompute": Variant({"training": {"recompute": True}}),
-    "no-recompute": Variant({"training": {"recompute": False}}),
+    "no-recompute": Variant({"training": {"recompute": False, "cuda_graphs": False}}),
     "sharded": Variant({"training": {"shard_weights": True}}),
     "all-weights": Variant({"lora": None}),
+    "all-weights-sharded": Variant({"lora": None, "training": {"shard_weights": True}}),
 }
 
 
-@functools.cache
+@cache
 def _probed_kernels(shape: ModelShape, precision: str) -> Kernels:
     return choose_kernels("auto", Probe(device.DEVICE, device.DTYPES[precision]), shape, models.LORA_RANK)
 
@@ -92,46 +99,50 @@ def open_trainer(
     config, model_config = Config.model_validate(merge(values, variant.config)), models.transformers_config(shape)
     kernels = replace(_probed_kernels(replace(shape, layers=1), precision), **variant.kernels)
     setup = Setup.resolve(config, model_config, kernels=kernels)
-    model = random_model(model_config, setup)
-    if not setup.shards_weights:
-        models.seed_weights(model)
-    trainer = Trainer(
-        setup, model, examples, adapter=setup.adapter and setup.adapter.flatten(models.seeded_adapter(shape))
-    )
-    scorer = trainer.engine.deepspeed.module
-    try:
+    model = models.seed_weights(random_model(model_config, setup), partial(zero.GatheredParameters, modifier_rank=0))
+    adapter = setup.adapter.flatten(models.seeded_adapter(shape)) if setup.adapter else None
+    trainer = Trainer(setup, model, examples, adapter=adapter)
+    with closing(trainer.engine):
         yield trainer
-    finally:
-        trainer.engine.close()
-        vars(scorer).clear()  # DeepSpeed's hooks keep it alive, and with it the model's memory
+
+
+def describe_memory(trainer: Trainer, batches: Sequence[Edges], peak: int) -> dict[str, Any]:
+    """The peak that was seen, and all that the memory model needs to predict it."""
+    largest = max(batches, key=lambda edges: len(edges.tree.tokens))
+    ends = largest.tree.subtree_end
+    return {
+        "peak_bytes": peak,
+        "largest": asdict(Work.of_tree(largest)),
+        "trunk": int((ends == len(ends)).cumprod().sum()),
+        "recomputed_layers": trainer.setup.recomputed_layers(len(ends)),
+        "memory_model": asdict(trainer.setup.memory_model),
+    }
 
 
 def _time_steps(row: Result, trainer: Trainer, pairs: int, warm_ups: int) -> None:
     """A step's time runs from the end of the one before, so any wait for its batch counts."""
     setup, shape = trainer.setup, trainer.setup.memory_model.shape
-    batches: list[Work] = []
+    batches: list[Edges] = []
+    warming: list[Edges] = []  # a replayed step allocates nothing, so the peak counts these too
+    device.reset_peak()
     for index, step in enumerate(trainer.steps()):
         if index < warm_ups:
             trainer.step(step)
-            device.reset_peak()
+            warming += [batch.edges for batch in step.micro_batches]
             last = device.clock()
             continue
         trainer.step(step)
         row.seconds.append(device.clock() - last)
-        batches += [Work.of_tree(batch.edges) for batch in step.micro_batches]
+        batches += [batch.edges for batch in step.micro_batches]
         last += row.seconds[-1]
-    peak, own = device.peak(), sum(batches, Work()) / len(row.seconds)
-    work, largest = sum(ranks.from_all(own), Work()), max(batches, key=lambda batch: batch.tokens)
-    row.values |= {
+    peak, own = device.peak(), sum(map(Work.of_tree, batches), Work()) / len(row.seconds)
+    work = sum(ranks.from_all(own), Work())
+    row.values |= describe_memory(trainer, warming + batches, peak) | {
         "pairs": pairs,
         "work": asdict(work),
         "flops": work.flops(shape, setup.memory_model.lora_rank),
         "micro_batches": len(batches) / len(row.seconds),
-        "largest": asdict(largest),
-        "recomputed_layers": setup.recomputed_layers(int(largest.tokens)),
-        "memory_model": asdict(setup.memory_model),
         "kernels": setup.kernels.describe(setup.device),
-        "peak_bytes": peak,
         "matmul_rate": device.matmul_rate(row.settings["precision"]),
     }
 
@@ -140,6 +151,8 @@ def _measure_steps(recorder: Recorder, model: str, shape: ModelShape, workload: 
     named = {"side": "ours", "model": model, "layers": shape.layers, "workload": workload, "variant": name}
     pairs, variant = WORKLOADS[workload].pairs * recorder.ranks, VARIANTS[name]
     warm_ups, repeats = (_WARM_UPS, repeats) if variant.shared else (1, 2)
+    if device.ON_GPU and variant.replays and (shape.hidden < 4096 or workload == "pv-miner-3"):
+        warm_ups = _GRAPH_WARM_UPS
     with recorder.measuring("step", **named) as row:
         row.values["bytes_before"], start = device.allocated(), device.clock()
         with open_trainer(recorder.precision, shape, workload, variant, warm_ups + repeats) as trainer:
@@ -179,19 +192,26 @@ def our_steps(
                 _measure_steps(recorder, model, shape, workload, variant, repeats)
 
 
-def one_rank_of_many(recorder: Recorder, model: str, workload: str, count: int) -> None:
-    """The first rank of a job on `count` GPUs, under a process group that sends nothing.
-
-    Its memory is real and its time lacks all communication. Its numbers mean nothing, so neither does its reference.
-    """
+def pretend_ranks(count: int) -> None:
+    """Be the first of `count` ranks, in a process group that sends nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+
+
+def skip_reference(trainer: Trainer) -> None:
+    """Where only memory and time matter. Pretended ranks could not score their part of it."""
+    trainer.reference = {each: [np.zeros(len(ids)) for ids, _ in each.answers] for each in trainer.examples}
+
+
+def one_rank_of_many(recorder: Recorder, model: str, workload: str, count: int) -> None:
+    """Its memory is real, and its time lacks all communication."""
+    pretend_ranks(count)
     shape = model_shape(model)
     with (
         ranks.process_group(),
         recorder.measuring("rank", model=model, layers=shape.layers, workload=workload, of=count) as row,
         open_trainer(recorder.precision, shape, workload, VARIANTS["sharded"], steps=3) as trainer,
     ):
-        trainer.reference = {each: [np.zeros(len(ids)) for ids, _ in each.answers] for each in trainer.examples}
+        skip_reference(trainer)
         _time_steps(row, trainer, WORKLOADS[workload].pairs * count, warm_ups=1)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
 import peft
 import torch
 import trl
@@ -137,24 +138,33 @@ class Peer:
             if setting.recompute:
                 self.model.gradient_checkpointing_disable()
 
+    def _time_micro_batch(self, trainer: Any, pairs: list[Pair]) -> float:
+        references = {"ref_chosen_logps": 0.0, "ref_rejected_logps": 0.0}
+        batch = trainer._prepare_inputs(trainer.data_collator([pair | references for pair in pairs]))
+
+        def call() -> None:
+            with trainer.accelerator.autocast():
+                loss = trainer.compute_loss(self.model, batch)
+            loss.backward()
+
+        seconds = device.time_calls(call, repeats=1, warm_ups=1)
+        return float(trainer.accelerator.gather(torch.tensor(seconds, device=device.DEVICE)).max())  # the slowest rank
+
     def probe(self, trainer: Any, pairs: list[Pair], setting: Setting) -> float:
-        """A step's seconds, as judged from its longest micro-batch; infinite if that does not fit."""
-        longest = pairs[: setting.micro_batch]
+        """A step's seconds, as judged from a few of its micro-batches; infinite if the longest does not fit.
+
+        The longest alone would mislead: a short micro-batch can take as long, because the GPU waits for Python.
+        """
+        batches = [pairs[at : at + setting.micro_batch] for at in range(0, len(pairs), setting.micro_batch)]
+        sizes = [_padded_tokens(batch, setting) for batch in batches]
+        timed = [0, len(sizes) // 2, -1] if sizes[0] > 1.25 * sizes[-1] else [0]
         with self.using(trainer, setting):
-            references = {"ref_chosen_logps": 0.0, "ref_rejected_logps": 0.0}
-            batch = trainer._prepare_inputs(trainer.data_collator([pair | references for pair in longest]))
-
-            def call() -> None:
-                with trainer.accelerator.autocast():
-                    loss = trainer.compute_loss(self.model, batch)
-                loss.backward()
-
             try:
-                [seconds] = device.time_calls(call, repeats=1, warm_ups=1)
+                seconds = {sizes[index]: self._time_micro_batch(trainer, batches[index]) for index in timed}
             except torch.OutOfMemoryError:
                 return float("inf")
-        slowest = trainer.accelerator.gather(torch.tensor([seconds], device=device.DEVICE)).max().item()
-        return float(slowest) * _padded_tokens(pairs, setting) / _padded_tokens(longest, setting)
+        known = np.array([(0, 0), *sorted(seconds.items())])
+        return float(np.interp(sizes, known[:, 0], known[:, 1]).sum())
 
     def search(self, pairs: list[Pair], per_rank: int) -> dict[Setting, float]:
         """Pick the attention kernel, then double the micro-batch for as long as that is faster."""

@@ -33,11 +33,12 @@ _SETTINGS = {
 @dataclass(frozen=True)
 class Case:
     name: str
-    target: str  # module:function, called with a Recorder and `arguments`
+    target: str  # .module:function, called with a Recorder and `arguments`
     seconds: float  # the expected time; the case is stopped after twice this and a minute
     arguments: dict[str, Any] = field(default_factory=dict)
     distributed: bool = False  # under a launcher, whether every rank takes part or only the first
     packages: tuple[str, ...] = ()  # optional peers that it needs
+    environment: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _free_port() -> int:
 def _start(case: Case, log: IO[str]) -> subprocess.Popen[bytes]:
     kept = {key: value for key, value in os.environ.items() if case.distributed or key not in _LAUNCHER_VARIABLES}
     command = [sys.executable, "-m", "benchmarks.worker", case.target]
-    environment = kept | _OFFLINE | _QUIET | _SETTINGS
+    environment = kept | _OFFLINE | _QUIET | _SETTINGS | case.environment
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, cwd=ROOT)
 
 
@@ -142,8 +143,7 @@ def run_cases(cases: Sequence[Case], options: Options) -> dict[str, str]:
                 seconds = time.monotonic() - start
                 outcomes[case.name] = status
                 if ranks.first:
-                    rows = read_results(output / RESULTS)
-                    device = next((row.device for row in reversed(rows) if row.run == run), "unknown")
+                    device = next((row.device for row in reversed(read_results(output / RESULTS))), "unknown")
                     row = Result(
                         kind="case", device=device, ranks=ranks.count, status=status, seconds=[seconds], **identity
                     )

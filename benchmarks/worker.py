@@ -13,7 +13,7 @@ from pathlib import Path
 
 def main(target: str) -> None:
     module, function = target.split(":")
-    measure = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+    measure = getattr(importlib.import_module(module, "benchmarks"), function)
     # Unsloth must be imported before anything that it patches, so a case's own imports come first.
     import torch
 

@@ -40,10 +40,10 @@ def _extrapolate(slices: Sequence[Result]) -> Result:
 
 
 def step_rows(rows: Sequence[Result]) -> list[Result]:
-    """The newest of each, and a whole model's wherever slices of two depths were timed."""
+    """The newest of each, and a whole model's wherever slices of two depths were timed steadily."""
     steps, slices = latest(rows, "step"), defaultdict(list)
     for row in steps:
-        if row.status == "ok" and row.settings["layers"] < MODELS[row.settings["model"]].layers:
+        if row.status == "ok" and row.steady and row.settings["layers"] < MODELS[row.settings["model"]].layers:
             slices[row.device, row.ranks, *(row.settings[key] for key in ("side", "model", "workload"))].append(row)
     return steps + [_extrapolate(group) for group in slices.values() if len(group) > 1]
 
@@ -71,6 +71,12 @@ class Comparison:
     @property
     def speed_ratio(self) -> float:
         return pairs_per_second(self.ours) / pairs_per_second(self.peer)
+
+    @property
+    def least_ratio(self) -> float:
+        """Against the shortest step that the peer's search estimated for any setting, if that beats the timed one."""
+        estimates = [tried["seconds"] for tried in self.peer.values.get("tried", []) if tried["seconds"]]
+        return self.speed_ratio * float(min([self.peer.median, *estimates])) / self.peer.median
 
     @property
     def flop_ratio(self) -> float:

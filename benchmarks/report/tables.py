@@ -7,6 +7,7 @@ from benchmarks.report.comparison import Comparison, beside, comparisons, pairs_
 from benchmarks.setups import MODELS
 from pvminer_fast.planning.hardware import GIB
 from pvminer_fast.planning.results import Result, latest
+from pvminer_fast.planning.terminal import figure
 
 Line = dict[str, str]
 Rows = Sequence[Result]
@@ -25,9 +26,9 @@ class Table:
         every = dict.fromkeys(column for line in self.lines for column in line)
         return [column for column in every if any(line.get(column) for line in self.lines)]
 
-
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+    @property
+    def cells(self) -> list[list[str]]:
+        return [[line.get(column, "") for column in self.columns] for line in self.lines]
 
 
 def _size(row: Result, key: str, unit: int = GIB) -> str:
@@ -45,7 +46,7 @@ def _ok(rows: Rows, kind: str) -> list[Result]:
 def job_of(row: Result) -> Line:
     model = row.settings["model"]
     layers = row.settings.get("layers", MODELS[model].layers)
-    name = model if layers == MODELS[model].layers else f"{model}, {layers} layers"
+    name = model if layers == MODELS[model].layers else f"{model}, depth {layers}"
     return {"Model": name, "Workload": row.settings.get("workload", "")}
 
 
@@ -68,10 +69,12 @@ def _against_peers(rows: Rows) -> Iterator[Line]:
             "Ours, pairs/s": figure(pairs_per_second(each.ours)),
             "Peer, pairs/s": figure(pairs_per_second(peer)),
             "Speed": "void" if each.agrees is False else f"{figure(each.speed_ratio)}x",
+            "At least": "" if each.agrees is False else f"{figure(each.least_ratio)}x",
             "FLOPs": f"{figure(each.flop_ratio)}x",
             "Differences": _agreement(each),
             "Peer's setting": setting + (", recomputed" if found.get("recompute") else ""),
             "Peer's utilisation": f"{utilisation(peer):.0%}",
+            "Peer's peak, GiB": _size(peer, "peak_bytes"),
             "Basis": peer.basis + ("" if peer.run == each.ours.run else ", two runs"),
         }
 
@@ -91,7 +94,10 @@ def _our_steps(rows: Rows) -> Iterator[Line]:
     for row in step_rows(rows):
         if row.status == "ok" and row.matches(side="ours", variant="default"):
             reference = row.values.get("reference_pairs_per_second")
-            extra = {"Reference, pairs/s": figure(reference) if reference else "", "Basis": row.basis}
+            extra = {
+                "Reference, pairs/s": figure(reference) if reference else "",
+                "Basis": row.basis + ("" if row.steady else ", unsteady"),
+            }
             yield job_of(row) | {"Pairs": str(row.values["pairs"])} | _step_figures(row) | extra
 
 
@@ -199,20 +205,22 @@ def _kernels(rows: Rows) -> Iterator[Line]:
 
 
 def _unfinished(rows: Rows) -> Iterator[Line]:
-    for row in [
-        row for kind in dict.fromkeys(row.kind for row in rows) if kind != "case" for row in latest(rows, kind)
-    ]:
+    cases = {row.case: row for row in rows if row.kind == "case"}
+    parts = [row for kind in dict.fromkeys(row.kind for row in rows) if kind != "case" for row in latest(rows, kind)]
+    for row in [*cases.values(), *parts]:
         if row.status != "ok":
             settings = ", ".join(str(value) for key, value in row.settings.items() if key != "precision")
-            yield {"Case": row.case, "Settings": settings, "Outcome": f"{row.status} ({row.values.get('error', '')})"}
+            detail = f"after {row.median:.0f} s" if row.kind == "case" else f"({row.values.get('error', '')})"
+            yield {"Case": row.case, "Settings": settings, "Outcome": f"{row.status} {detail}"}
 
 
 _TABLES: list[tuple[str, Callable[[Rows], Iterator[Line]], str]] = [
     (
         "Whole steps against peers",
         _against_peers,
-        "FLOPs is the peer's useful work over ours. Differences are relative, in the first step's log-probs and "
-        "gradient norm. The peer's setting is its pairs a micro-batch and its attention kernel.",
+        "Quote the At least column: it credits the peer with the shortest step that its search estimated for any "
+        "setting. FLOPs is the peer's useful work over ours. Differences are relative, in the first step's log-probs "
+        "and gradient norm. The peer's setting is its pairs a micro-batch and its attention kernel.",
     ),
     (
         "Our steps",

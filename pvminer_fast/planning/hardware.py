@@ -1,9 +1,10 @@
 """GPUs and interconnects, from their makers' data sheets."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from pvminer_fast.errors import UserError
 
@@ -57,6 +58,18 @@ class Cluster:
     gpus: int
     per_node: int
     interconnect_gbs: float
+
+    @classmethod
+    def named(cls, gpu: str, gpus: int = 1, per_node: int | None = None, interconnect: str = "infiniband-400") -> Self:
+        """`interconnect` is a name, or a node's GB/s."""
+        kind = look_up(GPUS, GPU_ALIASES.get(gpu.lower(), gpu), "--gpu")
+        rate = float(interconnect) if re.fullmatch(r"\d+(\.\d+)?", interconnect) else 0
+        cluster = cls(
+            kind, gpus, per_node or kind.per_node, rate or look_up(INTERCONNECTS, interconnect, "--interconnect")
+        )
+        if gpus % cluster.nodes:
+            raise UserError(f"--gpus {gpus} cannot be spread evenly over {cluster.nodes} nodes. Set --gpus-per-node.")
+        return cluster
 
     @property
     def nodes(self) -> int:

@@ -11,6 +11,9 @@ USABLE_SHARE = 0.9  # of free memory; the rest is for the allocator's gaps and t
 WHOLE_WEIGHTS_SHARE = 0.35  # weights that take more of a device than this are sharded
 LARGEST_MICRO_BATCH = 65_536
 SUB_GROUP = 200_000_000  # parameters that the optimizer updates at once
+# PyTorch's attention takes this many queries at a time, with a copy of their ancestors' keys and values. Under a
+# long instruction that comes to about this many copies a token.
+ATTENTION_RUN, KEY_COPIES = 256, 8
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,13 @@ class MemoryModel:
     def trainable(self) -> int:
         return self.shape.lora_parameters(self.lora_rank) if self.lora_rank else self.shape.parameters
 
-    def should_shard(self, memory: float) -> bool:
-        return self.ranks > 1 and self.shape.parameters * self.width > WHOLE_WEIGHTS_SHARE * memory
-
     def placed(self, config: Config, memory: float) -> Self:
         """With the config's offload, and `training.shard_weights` resolved for a device with `memory` free."""
         training, zero = config.training, config.deepspeed.get("zero_optimization", {})
         sharded = training.shard_weights
         if sharded == "auto":
-            sharded = any(key.startswith(("stage3_", "offload_param")) for key in zero) or self.should_shard(memory)
+            large = self.ranks > 1 and self.shape.parameters * self.width > WHOLE_WEIGHTS_SHARE * memory
+            sharded = large or any(key.startswith(("stage3_", "offload_param")) for key in zero)
         return replace(self, shard_weights=sharded or training.offload == "all", offload=training.offload)
 
     def weights(self) -> float:
@@ -55,33 +56,51 @@ class MemoryModel:
         """fp32 master weights, gradients and Adam's moments, and the adapter's working copies."""
         states = 0 if self.offload != "none" else 16 * self.trainable / self.ranks
         if self.lora_rank:
-            return states + self.width * self.trainable * (2 + (self.ranks > 1) / self.ranks)
-        return states + 4 * self.shape.layer_parameters
+            return states + self.width * self.trainable * (2 + 1 / self.ranks)
+        # In fp32 the shard of a weight is its own master copy.
+        return states * (0.75 if self.width == 4 else 1) + 4 * self.shape.layer_parameters
 
-    def layer_activations(self) -> float:
+    def layer_activations(self, key_copies: float = KEY_COPIES) -> float:
         """What one token leaves in one layer for backward."""
         shape = self.shape
-        saved = 4 * shape.hidden + 2 * shape.query_width + 2 * shape.kv_width + 2 * shape.mlp
+        saved: float = 4 * shape.hidden + 2 * shape.query_width + 2 * shape.kv_width + 2 * shape.mlp
         saved += 7 * self.lora_rank if self.lora_rank else shape.mlp
-        if not self.fused:  # the norms' copies, and each run of queries' copy of its ancestors' keys and values
-            saved += 2 * shape.hidden + shape.query_width + 16 * shape.kv_width + (0 if self.lora_rank else shape.mlp)
+        if not self.fused:
+            saved += shape.query_width + 2 * key_copies * shape.kv_width
+            saved += 2 * shape.hidden * (4 / self.width - 1)  # the norms keep their input in fp32
+            saved += 0 if self.lora_rank else 2 * shape.hidden + shape.mlp
         return saved * self.width + 4 * shape.heads
 
-    def activations(self, tokens: int, recomputed: int = 0, rows: int | None = None) -> float:
-        """At the peak of a micro-batch with `rows` scored edges. The `recomputed` layers keep only their input."""
-        shape, layer = self.shape, self.layer_activations()
-        kept = max(1, shape.layers - recomputed) * layer + (recomputed + 2) * shape.hidden * self.width
-        in_layer = tokens * (2 * shape.mlp + 2 * shape.hidden) * self.width
-        in_head = (tokens if rows is None else rows) * shape.hidden * (4 + 2 * self.width) + HEAD_SCRATCH
-        gradients = 0 if self.lora_rank else shape.head_parameters * (self.width + 4)
-        return tokens * kept + max(in_layer, in_head) + gradients
+    def activations(
+        self, tokens: float, recomputed: int = 0, rows: float | None = None, trunk: int | None = None
+    ) -> float:
+        """At the peak of a micro-batch with `rows` scored edges. The `recomputed` layers keep only their input.
 
-    def peak(self, tokens: int, recomputed: int = 0, rows: int | None = None) -> float:
-        return self.weights() + self.optimizer() + self.activations(tokens, recomputed, rows)
+        The peak is in the head, or in the last layer's backward. Without `rows` or `trunk`, the worst is assumed.
+        """
+        shape, width, rows = self.shape, self.width, tokens if rows is None else rows
+        copies = KEY_COPIES if trunk is None else (1 - trunk / tokens) * (1.5 + trunk / ATTENTION_RUN)
+        layer = self.layer_activations(copies)
+        kept = (shape.layers - recomputed) * layer + (recomputed + 2) * shape.hidden * width
+        kept += 0 if self.fused else copies * ATTENTION_RUN * width  # the runs' masks, which all layers share
+        passing = ((2 if self.fused or not self.lora_rank else 5) * shape.mlp + 2 * shape.hidden) * width
+        in_layer = tokens * (passing + (layer if recomputed == shape.layers else 0))
+        logits = rows * shape.vocabulary * (width if self.fused or width == 4 else width + 4)
+        in_head = rows * shape.hidden * (4 + 2 * width) + min(logits, HEAD_SCRATCH)
+        if self.shard_weights and self.ranks > 1:  # gathering a weight takes twice its size for a moment
+            in_head += shape.head_parameters * width
+        if not self.lora_rank:  # the head's gradient, and its fp32 copy for the other ranks
+            in_head += shape.head_parameters * (width + (4 if width == 2 else 0))
+            in_layer += shape.head_parameters * width * shape.tied
+        return tokens * kept + max(in_layer, in_head)
+
+    def peak(self, tokens: float, recomputed: int = 0, rows: float | None = None, trunk: int | None = None) -> float:
+        in_update = 4 * min(self.trainable / self.ranks, SUB_GROUP) if self.offload == "none" else 0
+        return self.weights() + self.optimizer() + max(self.activations(tokens, recomputed, rows, trunk), in_update)
 
     def capacity(self, memory: float, recomputed: int) -> int:
         """The most tokens that a micro-batch can have, on a device with `memory` free before anything is loaded."""
-        fixed = self.peak(0, recomputed)
+        fixed = self.peak(0, recomputed)  # has no scratch yet, which grows faster than the chord below
         per_token = (self.peak(LARGEST_MICRO_BATCH, recomputed) - fixed) / LARGEST_MICRO_BATCH
         room = USABLE_SHARE * memory - fixed - HEAD_SCRATCH
         return int(min(max(0, room / per_token), LARGEST_MICRO_BATCH))

@@ -48,6 +48,11 @@ class Result(BaseModel):
     def median(self) -> float:
         return statistics.median(self.seconds)
 
+    @property
+    def steady(self) -> bool:
+        """Whether the median can be built on. That of a few repeats far apart may include a kernel's compilation."""
+        return self.repeats > 3 or (self.spread or 0) < 0.25
+
     def matches(self, **settings: Any) -> bool:
         return all(self.settings.get(key) == value for key, value in settings.items())
 

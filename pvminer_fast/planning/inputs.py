@@ -1,0 +1,86 @@
+"""The job that is planned: a model's shape, a config, and the user's examples or a workload in their place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pvminer_fast.batching.steps import Examples
+from pvminer_fast.config import DEFAULT_RANK, Config, load_config
+from pvminer_fast.errors import UserError
+from pvminer_fast.planning.hardware import look_up
+from pvminer_fast.planning.shapes import HUB_NAMES, MODELS, ModelShape
+from pvminer_fast.planning.workloads import WORKLOADS, make_examples
+from pvminer_fast.schema import parse_yaml
+from pvminer_fast.source import ModelSource
+
+SAMPLE = 128  # examples that stand for a workload
+_DEFAULTS = Path(__file__).with_name("defaults.yaml")
+_NAMES = {hub_name.lower(): name for name, hub_name in HUB_NAMES.items()} | {name: name for name in MODELS}
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    config: Config
+    shape: ModelShape
+    lora_rank: int | None
+    examples: Examples
+    example_count: int  # `examples` may be a sample of these
+    data: str  # where they come from, in words
+    examples_per_gpu: int | None = None  # if given, the step grows with the GPUs
+
+    def examples_per_step(self, gpus: int) -> int:
+        return self.examples_per_gpu * gpus if self.examples_per_gpu else self.config.training.examples_per_step
+
+    def with_step(self, examples: int) -> "Job":
+        training = self.config.training.model_copy(update={"examples_per_step": examples})
+        return replace(self, config=self.config.model_copy(update={"training": training}), examples_per_gpu=None)
+
+
+def _read_shape(path: Path) -> ModelShape:
+    values = parse_yaml(path.read_bytes().replace(b"\t", b" "), path)
+    return ModelShape.from_config(values if isinstance(values, dict) else {})
+
+
+def find_model(name: str) -> tuple[str, ModelShape, int | None]:
+    """What to call it in a config, its shape, and its rank if it is an adapter. The paper's four need no files."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return str(path.parent), _read_shape(path), None
+    if not path.is_dir() and (name.lower() in _NAMES or "/" not in name):
+        known = _NAMES.get(name.lower(), name)
+        shape = look_up(MODELS, known, "--model (or give a model's folder, config.json or hub name)")
+        return HUB_NAMES[known], shape, None
+    source = ModelSource.resolve(name)
+    return name, _read_shape(source.base / "config.json"), (source.adapter_config or {}).get("r")
+
+
+def describe_job(
+    model: str | None,
+    config_file: str | None = None,
+    overrides: Sequence[str] = (),
+    workload: str | None = None,
+    example_count: int = 1100,
+    examples_per_gpu: int | None = None,
+) -> Job:
+    """Without a config, the defaults stand for one; without a config or with `workload`, generated data does."""
+    if config_file:
+        config = load_config(config_file, overrides)
+    elif model:
+        generated = look_up(WORKLOADS, workload := workload or "pv-miner", "--workload")
+        config = load_config(_DEFAULTS, [f"objective.name={generated.objective}", *overrides])
+        if "examples_per_step" not in config.training.model_fields_set:
+            examples_per_gpu = examples_per_gpu or generated.examples
+    else:
+        raise UserError(f"Give --model, such as {next(iter(MODELS))}, or --config.")
+    name, shape, adapter_rank = find_model(model or config.model)
+    config = config.model_copy(update={"model": name})
+    rank = (adapter_rank or config.lora.rank or DEFAULT_RANK) if config.lora else None
+    if workload:
+        examples = make_examples(look_up(WORKLOADS, workload, "--workload"), shape.vocabulary, SAMPLE)
+        return Job(config, shape, rank, examples, example_count, f"the `{workload}` workload", examples_per_gpu)
+
+    from pvminer_fast.batching.dataset import load_examples
+    from pvminer_fast.batching.tokens import ChatTokenizer
+
+    examples = load_examples(config.data.train, config, ChatTokenizer.load(name))
+    return Job(config, shape, rank, examples, len(examples), str(config.data.train), examples_per_gpu)

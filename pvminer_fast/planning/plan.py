@@ -1,0 +1,85 @@
+"""The answer of `plan`: the asked-for cluster, the others around it, and what follows from them."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from pvminer_fast.planning.calibration import Calibration
+from pvminer_fast.planning.estimate import Estimate, estimate
+from pvminer_fast.planning.hardware import Cluster
+from pvminer_fast.planning.inputs import Job
+
+GPU_COUNTS = (1, 2, 4, 8, 16, 32, 64)
+WORTHWHILE = 1.5  # the speed-up under which twice the GPUs are said not to help
+_SPEED_KEYS = ("step_seconds", "pairs_per_second", "hours", "gpu_hours", "communication_share")
+
+
+def _as_json(one: Estimate) -> dict[str, Any]:
+    return asdict(one) | ({} if one.fits else dict.fromkeys(_SPEED_KEYS))
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    cluster: Cluster
+    calibration: Calibration
+    asked: Estimate
+    scaling: list[Estimate]
+    doubled: Estimate  # twice the GPUs on the same step
+
+    @property
+    def smallest(self) -> Estimate | None:
+        return next((one for one in self.scaling if one.fits), None)
+
+    def advice(self) -> Iterator[str]:
+        asked, smallest, training = self.asked, self.smallest, self.job.config.training
+        if smallest:
+            yield f"The smallest set-up that fits has {smallest.gpus} of these GPUs."
+        else:
+            remedy = "LoRA, " * (not self.job.lora_rank) + "`auto` micro-batches and recomputation"
+            yield f"It does not fit on {self.scaling[-1].gpus} of these GPUs. Try {remedy}, or a larger GPU."
+        if asked.fits:
+            yield self._on_more_gpus()
+        if training.offload != "none" or training.kernels == "torch":
+            yield "The times leave out the cost of `training.offload` and of `training.kernels: torch`."
+        yield self.calibration.describe()
+
+    def _on_more_gpus(self) -> str:
+        asked, doubled = self.asked, self.doubled
+        gain = asked.step_seconds / doubled.step_seconds
+        figure = f"{doubled.gpus} GPUs would be {gain:.1f}x as fast at {asked.examples_per_step} examples a step"
+        if gain >= WORTHWHILE:
+            return f"{figure}."
+        if doubled.gpus > asked.examples_per_step:
+            reason = "some would have no example"
+        elif doubled.communication_share > max(0.25, doubled.instruction_share * (1 - doubled.communication_share)):
+            reason = f"{doubled.communication_share:.0%} of a step would be communication"
+        elif doubled.instruction_share > 0.25:
+            reason = f"each computes the instruction itself, {doubled.instruction_share:.0%} of its tokens"
+        else:
+            reason = "each would have too little to do"
+        return f"More GPUs will not help much unless the step grows too: {figure}, as {reason}."
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "version": 1,
+            "model": self.job.config.model,
+            "parameters": self.job.shape.parameters,
+            "lora_rank": self.job.lora_rank,
+            "examples": self.job.example_count,
+            "basis": self.calibration.basis(self.cluster),
+            **_as_json(self.asked),
+            "smallest_gpus": self.smallest and self.smallest.gpus,
+            "scaling": [_as_json(one) for one in self.scaling],
+            "advice": list(self.advice()),
+        }
+
+
+def make_plan(job: Job, cluster: Cluster, calibration: Calibration) -> Plan:
+    counts = sorted({*GPU_COUNTS, cluster.gpus})
+    scaling = [estimate(job, replace(cluster, gpus=count), calibration.speed) for count in counts]
+    asked = scaling[counts.index(cluster.gpus)]
+    doubled = estimate(
+        job.with_step(asked.examples_per_step), replace(cluster, gpus=2 * cluster.gpus), calibration.speed
+    )
+    return Plan(job, cluster, calibration, asked, scaling, doubled)

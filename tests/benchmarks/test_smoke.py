@@ -1,0 +1,35 @@
+"""The whole suite on tiny shapes, and the report of its results."""
+
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.report.comparison import comparisons
+from benchmarks.report.pages import write_report
+from pvminer_fast.planning.results import latest, read_results
+from tests.support import launch
+
+
+def test_every_kind_of_case_runs_and_agrees_with_its_peer(tmp_path):
+    command = [sys.executable, "-m", "benchmarks", "--smoke", "--minutes", "20", "--output", tmp_path]
+    finished = subprocess.run(command, cwd=launch.ROOT, env=launch.environment(), capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr + (tmp_path / "benchmarks.log").read_text()
+    rows = read_results(tmp_path)
+    assert {row.status for row in rows} == {"ok"}
+    assert {row.kind for row in rows} == {"case", "first_step", "step", "head", "attention", "profile", "rank", "job"}
+
+    assert [each.agrees for each in comparisons(rows)] == [True, True]
+    assert all(each.flop_ratio > 1 for each in comparisons(rows))
+    errors = [value for row in rows for key, value in row.values.items() if key in ("error", "gradient_error")]
+    assert len(errors) > 10 and max(errors) < {"fp32": 1e-5, "bf16": 2e-2}[rows[0].settings["precision"]]
+
+    steps = [row for row in latest(rows, "step") if row.matches(workload="tiny")]
+    tokens = {(row.settings["side"], row.settings["variant"]): row.values["work"]["tokens"] for row in steps}
+    assert tokens["ours", "no-tree"] == pytest.approx(tokens["trl", "default"], rel=0.2)
+    assert tokens["ours", "no-tree"] > 2 * tokens["ours", "default"]
+
+    write_report(rows, tmp_path / "report")
+    page = (tmp_path / "report" / "README.md").read_text()
+    for title in ("Whole steps against peers", "Ablation", "Head", "Attention", "One rank of many", "A whole job"):
+        assert title in finished.stdout and f"### {title}" in page
