@@ -18,7 +18,6 @@ from pvminer_fast.batching.tree import build_tree
 from pvminer_fast.planning.workloads import make_examples
 from pvminer_kernels import TreeLayout, tree_attention
 
-_TRUNK_KERNELS = {"triton": None} if device.ON_GPU else {"torch": None}
 _DENSE_KERNELS = {"flash": SDPBackend.FLASH_ATTENTION} | (
     {"cudnn": SDPBackend.CUDNN_ATTENTION} if device.ON_GPU else {}
 )
@@ -59,11 +58,12 @@ def attention(recorder: Recorder, models: Sequence[str], workloads: Sequence[str
             with recorder.measuring("attention", side="dense", kernel=kernel, **named) as row:
                 row.seconds = _time(partial(_dense, backend), separate)
                 row.values["attended"] = sum(len(path) * (len(path) + 1) // 2 for path in paths)
-        for kernel, trunk_kernel in _TRUNK_KERNELS.items():
-            with recorder.measuring("attention", side="ours", kernel=kernel, **named) as row:
-                ours = partial(tree_attention, layout=layout, trunk_kernel=trunk_kernel)
-                dense = _dense(SDPBackend.FLASH_ATTENTION, *separate)
-                wanted = torch.cat([rows[: len(path)] for rows, path in zip(dense, paths, strict=True)])
-                row.values["error"] = device.relative_error(ours(*inputs)[torch.cat(paths)], wanted)
-                row.seconds = _time(ours, inputs)
-                row.values["attended"] = int(tree.positions.sum()) + layout.size
+        with recorder.measuring(
+            "attention", side="ours", kernel="triton" if device.ON_GPU else "torch", **named
+        ) as row:
+            ours = partial(tree_attention, layout=layout)
+            dense = _dense(SDPBackend.FLASH_ATTENTION, *separate)
+            wanted = torch.cat([rows[: len(path)] for rows, path in zip(dense, paths, strict=True)])
+            row.values["error"] = device.relative_error(ours(*inputs)[torch.cat(paths)], wanted)
+            row.seconds = _time(ours, inputs)
+            row.values["attended"] = int(tree.positions.sum()) + layout.size

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 import liger_kernel.ops  # noqa: F401 (the trainer imports it late, which would be during a case's turn)
@@ -24,6 +25,7 @@ from pvminer_fast.planning.work import Work
 from pvminer_fast.planning.workloads import make_examples
 from pvminer_fast.schema import merge
 from pvminer_fast.training import ranks
+from pvminer_fast.training.graphs import HOST_BOUND
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.kernel_choice import Kernels, choose_kernels
 from pvminer_fast.training.model import random_model
@@ -40,18 +42,17 @@ class Variant:
     config: dict[str, Any] = field(default_factory=dict)
     kernels: dict[str, Any] = field(default_factory=dict)
     shared: bool = True
-    replays: bool = False
 
 
 VARIANTS = {
-    "default": Variant(replays=True),
+    "default": Variant(),
     "no-graphs": Variant({"training": {"cuda_graphs": False}}),
-    "dpo": Variant({"objective": {"name": "dpo"}}, replays=True),
+    "dpo": Variant({"objective": {"name": "dpo"}}),
     # SFT on every sequence of every pair is the work of a pairwise trainer, on our kernels.
     "no-tree": Variant({"objective": {"name": "sft"}, "training": {"cuda_graphs": False}}, shared=False),
-    "torch-head": Variant(kernels={"head": "torch"}, replays=True),
+    "torch-head": Variant(kernels={"head": "torch"}),
     "torch-attention": Variant(kernels={"attention": "torch", "trunk": None}),
-    "torch-layers": Variant(kernels={"layers": "torch"}, replays=True),
+    "torch-layers": Variant(kernels={"layers": "torch"}),
     "interpreted": Variant(kernels=_INTERPRETED),
     "recompute": Variant({"training": {"recompute": True}}),
     "no-recompute": Variant({"training": {"recompute": False, "cuda_graphs": False}}),
@@ -119,13 +120,13 @@ def describe_memory(trainer: Trainer, batches: Sequence[Edges], peak: int) -> di
     }
 
 
-def _time_steps(row: Result, trainer: Trainer, pairs: int, warm_ups: int) -> None:
+def _time_steps(row: Result, trainer: Trainer, pairs: int, warm_ups: int, repeats: int) -> None:
     """A step's time runs from the end of the one before, so any wait for its batch counts."""
     setup, shape = trainer.setup, trainer.setup.memory_model.shape
     batches: list[Edges] = []
     warming: list[Edges] = []  # a replayed step allocates nothing, so the peak counts these too
     device.reset_peak()
-    for index, step in enumerate(trainer.steps()):
+    for index, step in enumerate(islice(trainer.steps(), warm_ups + repeats)):
         if index < warm_ups:
             trainer.step(step)
             warming += [batch.edges for batch in step.micro_batches]
@@ -147,18 +148,23 @@ def _time_steps(row: Result, trainer: Trainer, pairs: int, warm_ups: int) -> Non
     }
 
 
+def _replays(trainer: Trainer) -> bool:
+    """Whether steps like the first run from CUDA graphs."""
+    tokens = len(next(trainer.steps()).micro_batches[0].edges.tree.tokens)
+    host_bound = tokens * trainer.setup.memory_model.shape.layer_parameters < HOST_BOUND
+    return any(ranks.from_all(trainer.setup.uses_graphs and host_bound))
+
+
 def _measure_steps(recorder: Recorder, model: str, shape: ModelShape, workload: str, name: str, repeats: int) -> None:
     named = {"side": "ours", "model": model, "layers": shape.layers, "workload": workload, "variant": name}
     pairs, variant = WORKLOADS[workload].pairs * recorder.ranks, VARIANTS[name]
     warm_ups, repeats = (_WARM_UPS, repeats) if variant.shared else (1, 2)
-    if device.ON_GPU and variant.replays and (shape.hidden < 4096 or workload == "pv-miner-3"):
-        warm_ups = _GRAPH_WARM_UPS
     with recorder.measuring("step", **named) as row:
         row.values["bytes_before"], start = device.allocated(), device.clock()
-        with open_trainer(recorder.precision, shape, workload, variant, warm_ups + repeats) as trainer:
+        with open_trainer(recorder.precision, shape, workload, variant, _GRAPH_WARM_UPS + repeats) as trainer:
             row.values["setup_seconds"] = device.clock() - start
             trainer.score_reference()
-            _time_steps(row, trainer, pairs, warm_ups)
+            _time_steps(row, trainer, pairs, _GRAPH_WARM_UPS if _replays(trainer) else warm_ups, repeats)
             if name == "default":
                 [seconds] = device.time_calls(trainer.score_reference, repeats=1, warm_ups=0)
                 row.values["reference_pairs_per_second"] = DATA_STEPS * pairs / seconds
@@ -214,4 +220,4 @@ def one_rank_of_many(recorder: Recorder, model: str, workload: str, count: int) 
         open_trainer(recorder.precision, shape, workload, VARIANTS["sharded"], steps=3) as trainer,
     ):
         skip_reference(trainer)
-        _time_steps(row, trainer, WORKLOADS[workload].pairs * count, warm_ups=1)
+        _time_steps(row, trainer, WORKLOADS[workload].pairs * count, warm_ups=1, repeats=2)

@@ -10,6 +10,7 @@ import numpy as np
 import peft
 import torch
 import trl
+from accelerate.utils import gather_object
 from datasets import Dataset
 from liger_kernel.transformers import _apply_liger_kernel_to_instance
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -29,6 +30,7 @@ from pvminer_fast.planning.workloads import Workload, make_examples
 Pair = dict[str, Any]
 # Each kernel with the multiple that it pads to: cuDNN builds a graph for every length, so TRL gives it 128.
 _ATTENTION = {"flash": (SDPBackend.FLASH_ATTENTION, 8), "cudnn": (SDPBackend.CUDNN_ATTENTION, 128)}
+_REFERENCES = ("ref_chosen_logps", "ref_rejected_logps")
 _FEWEST_TOKENS = 3000 if device.ON_GPU else 0  # a smaller micro-batch leaves a GPU waiting for Python
 
 
@@ -118,7 +120,7 @@ class Peer:
             model=self.model, args=arguments, train_dataset=Dataset.from_list(pairs), processing_class=self.tokenizer
         )
         # `precompute_ref_log_probs=True` would first hash every weight on the CPU, for a minute at 8B. The same pass
-        # is run by `train` below, and then the copy of the adapter that TRL keeps as its reference is not needed.
+        # is `_with_reference`, and then the copy of the adapter that TRL keeps as its reference is not needed.
         trainer.precompute_ref_logps = True
         self.model.delete_adapter("ref")
         return trainer
@@ -139,7 +141,7 @@ class Peer:
                 self.model.gradient_checkpointing_disable()
 
     def _time_micro_batch(self, trainer: Any, pairs: list[Pair]) -> float:
-        references = {"ref_chosen_logps": 0.0, "ref_rejected_logps": 0.0}
+        references = dict.fromkeys(_REFERENCES, 0.0)
         batch = trainer._prepare_inputs(trainer.data_collator([pair | references for pair in pairs]))
 
         def call() -> None:
@@ -188,6 +190,17 @@ class Peer:
                 best = setting
         return tried
 
+    def _with_reference(self, trainer: Any, pairs: list[Pair], size: int) -> list[Pair]:
+        """TRL's reference pass, shared among the ranks, with the model as it stands for the reference."""
+        accelerator, trainer.ref_model = trainer.accelerator, self.model
+        scored: list[tuple[int, list[float]]] = []
+        for start in range(0, len(pairs), size)[accelerator.process_index :: accelerator.num_processes]:
+            batch = trainer._prepare_inputs(trainer.data_collator(pairs[start : start + size]))
+            logps = torch.stack(trainer.compute_ref_log_probs(self.model, batch), dim=1).tolist()
+            scored += enumerate(logps, start)
+        trainer.ref_model = None
+        return [pairs[at] | dict(zip(_REFERENCES, both, strict=True)) for at, both in sorted(gather_object(scored))]
+
     def train(self, row: Result, steps: list[list[Pair]], per_rank: int, setting: Setting, repeats: int) -> None:
         """One epoch to warm up, whose first step is the one compared with ours, and then `repeats` timed steps."""
         pairs = [pair for step in steps for pair in step]
@@ -198,9 +211,7 @@ class Peer:
             device.release()
             device.reset_peak()
             start = device.clock()
-            trainer.ref_model = self.model
-            trainer.train_dataset = trainer._precompute_ref_logps(trainer.train_dataset, "train", setting.micro_batch)
-            trainer.ref_model = None
+            trainer.train_dataset = Dataset.from_list(self._with_reference(trainer, pairs, setting.micro_batch))
             row.values["reference_pairs_per_second"] = len(pairs) / (device.clock() - start)
             trainer.train()
         trainer.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)

@@ -121,7 +121,8 @@ def run_cases(cases: Sequence[Case], options: Options) -> dict[str, str]:
     outcomes = {case.name: "done earlier" if case.name in finished else "left for the next call" for case in cases}
     queue = [case for case in cases if case.name not in finished]
     workers: dict[str, subprocess.Popen[bytes]] = {}
-    with (output / LOG if ranks.first else Path(os.devnull)).open("a", encoding="utf-8") as log:
+    output.mkdir(parents=True, exist_ok=True)  # another node may not share the first one's disk
+    with (output / LOG).open("a", encoding="utf-8") as log:
         try:
             for index, case in enumerate(queue):
                 left, port = ranks.agree((deadline - time.monotonic(), _free_port()))
