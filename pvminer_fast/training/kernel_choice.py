@@ -53,7 +53,7 @@ def checks(kernels: Kernels, probe: Probe, shape: ModelShape, rank: int | None) 
 
 
 def trunk_checks(probe: Probe, shape: ModelShape) -> dict[TrunkKernel, Callable[[], Outcome]]:
-    """The libraries that might speed up attention to the trunk here, the preferred one first."""
+    """The libraries that might speed up attention to the trunk here."""
     if probe.device.type != "cuda" or probe.dtype == torch.float32 or torch.cuda.get_device_capability()[0] < 9:
         return {}
     candidates = [FLASH_ATTN] if find_spec("flash_attn") and find_spec("flash_attn.cute") else []

@@ -30,6 +30,7 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 def run_identity(config: Config, examples: Examples, fingerprint: str, resolved: Mapping[str, Any]) -> dict[str, Any]:
     """Everything that changes the trained weights by more than rounding."""
     settings = config.model_dump(mode="json", include={"seed": True, "objective": True, "training": set(RESULT_KEYS)})
+    settings["deepspeed.gradient_clipping"] = config.deepspeed.get("gradient_clipping")
     data = xxhash.xxh3_128_hexdigest("".join(map(example_key, examples)).encode())
     return {"model": fingerprint, **dict(_flatten(settings)), **resolved, "data.train": data}
 
