@@ -80,7 +80,7 @@ class Scorer(nn.Module):
     def _decode_with(self, adapter: Tensor, inputs: Tensor, layout: TreeLayout) -> Tensor:
         assert self.lora
         self.lora.bind(adapter)
-        return _decode(self.model.model, inputs, layout, backend="triton")
+        return _decode(self.model.model, inputs, layout, backend=self.setup.kernels.attention)
 
     def forward(self, edges: Edges, head: HeadFunction) -> Tensor:
         """What `head` makes of the edges."""

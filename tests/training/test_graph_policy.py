@@ -11,15 +11,21 @@ from pvminer_fast.batching.tree import build_tree
 from pvminer_fast.planning.memory import MemoryModel
 from pvminer_fast.planning.shapes import MODELS
 from pvminer_fast.training import graphs
+from pvminer_fast.training.job_setup import Setup
 from pvminer_kernels import TreeLayout, tree_attention
+from tests.support import lockstep
 
 MEMORY = MemoryModel(MODELS["qwen2.5-1.5b"], 16)
+
+
+def fake_cuda():
+    return mock.MagicMock(**{"mem_get_info.return_value": [2**40], "memory_reserved.return_value": 0})
 
 
 @pytest.fixture
 def run(monkeypatch):
     """How a 24 GiB GPU would run a tree of so many tokens, if each recording took memory of its own."""
-    cuda = mock.MagicMock(**{"mem_get_info.return_value": [2**40], "memory_reserved.return_value": 0})
+    cuda = fake_cuda()
 
     def record(self, size, adapter):
         size.graphs.append("recorded")
@@ -36,6 +42,32 @@ def test_graphs_never_take_memory_that_a_micro_batch_needs(run):
     assert [run(tokens) for tokens in (3000, 3010, 2990)] == ["padded", "replayed", "replayed"]
     assert [run(4500), run(4500), run(3000)] == [None, None, "replayed"]  # no room to record another size
     assert [run(10_000), run(3000), run(3000)] == [None, None, None]
+
+
+def test_replayed_steps_have_the_exact_gradient(one_rank, tiny_qwen, monkeypatch):
+    """The stand-in for a graph runs the decoder again, on the tensors that a real one would have recorded."""
+    replays = []
+
+    def record(self, size, adapter):
+        size.adapter, size.upstream = torch.empty_like(adapter), adapter.new_empty(size.layout.size, 32)
+
+        @torch.enable_grad()
+        def forward():
+            replays.append(size)
+            size.leaf = size.adapter.detach().requires_grad_()
+            size.hidden = self._decoder(size.leaf, size.inputs, size.layout)
+
+        def backward():
+            (size.gradient,) = torch.autograd.grad(size.hidden, size.leaf, size.upstream)
+
+        size.graphs += [SimpleNamespace(replay=forward), SimpleNamespace(replay=backward)]
+
+    monkeypatch.setattr(graphs, "torch", SimpleNamespace(cuda=fake_cuda(), from_numpy=torch.from_numpy))
+    monkeypatch.setattr(graphs.DecoderGraphs, "_record", record)
+    monkeypatch.setattr(Setup, "uses_graphs", True)
+    result = lockstep.compare({"model": str(tiny_qwen), "training": {"max_steps": 6, "examples_per_step": 1}})
+    assert max(result["loss"], result["gradient"], result["validation"]) < 1e-4
+    assert len(replays) >= 2
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])
