@@ -1,6 +1,7 @@
 """What the suite runs, most important first. Expected seconds are those of one H100 or H200, or of two CPU cores."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from benchmarks.runner import Case
@@ -80,13 +81,14 @@ def cpu_cases() -> list[Case]:
     sharded = [(model, 8, "tiny", variant) for variant in ("sharded", "all-weights", "all-weights-sharded")]
     target, interpreted = ".live_tensors:live_tensors", {"runs": [("tiny", None, "tiny", "interpreted")]}
     return [
-        _steps(model, 70, 4),
-        _peer("trl", model, 430),
+        _steps(model, 165, 4),
+        _peer("trl", model, 530, MAIN_WORKLOADS[:1]),
+        replace(_peer("trl", model, 240, MAIN_WORKLOADS[1:]), name=f"trl/{model}/no-instruction"),
         _ours("ablation", 30, model, [("pv-miner", "dpo")], 2),
         Case("profile", ".profiling:profiles", 30, {"runs": [("narrow", "tiny-chat")]}),
         Case("memory/one-rank", target, 240, {"runs": counted}),
         Case("memory/eight-ranks", target, 40, {"runs": sharded, "count": 8}),
-        Case("memory/triton", target, 90, interpreted, environment={"TRITON_INTERPRET": "1"}),
+        Case("memory/triton", target, 200, interpreted, environment={"TRITON_INTERPRET": "1"}),
     ]
 
 
