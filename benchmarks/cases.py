@@ -79,7 +79,7 @@ def cpu_cases() -> list[Case]:
         (MIDDLE, 1, "tiny", "default"),
     ]
     sharded = [(model, 8, "tiny", variant) for variant in ("sharded", "all-weights", "all-weights-sharded")]
-    target, interpreted = ".live_tensors:live_tensors", {"runs": [("tiny", None, "tiny", "interpreted")]}
+    target = ".live_tensors:live_tensors"
     return [
         _steps(model, 165, 4),
         _peer("trl", model, 530, MAIN_WORKLOADS[:1]),
@@ -88,7 +88,6 @@ def cpu_cases() -> list[Case]:
         Case("profile", ".profiling:profiles", 30, {"runs": [("narrow", "tiny-chat")]}),
         Case("memory/one-rank", target, 240, {"runs": counted}),
         Case("memory/eight-ranks", target, 40, {"runs": sharded, "count": 8}),
-        Case("memory/triton", target, 200, interpreted, environment={"TRITON_INTERPRET": "1"}),
     ]
 
 

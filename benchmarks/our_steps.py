@@ -34,7 +34,6 @@ from pvminer_kernels.probe import Probe
 
 _WARM_UPS = DATA_STEPS
 _GRAPH_WARM_UPS = 20  # by then most sizes have their CUDA graph; the whole job's time includes recording them
-_INTERPRETED = dict.fromkeys(("head", "attention", "layers"), "triton")  # on a CPU, under TRITON_INTERPRET=1
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,6 @@ VARIANTS = {
     "torch-head": Variant(kernels={"head": "torch"}),
     "torch-attention": Variant(kernels={"attention": "torch", "trunk": None}),
     "torch-layers": Variant(kernels={"layers": "torch"}),
-    "interpreted": Variant(kernels=_INTERPRETED),
     "recompute": Variant({"training": {"recompute": True}}),
     "no-recompute": Variant({"training": {"recompute": False, "cuda_graphs": False}}),
     "sharded": Variant({"training": {"shard_weights": True}}),

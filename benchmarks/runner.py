@@ -38,7 +38,6 @@ class Case:
     arguments: dict[str, Any] = field(default_factory=dict)
     distributed: bool = False  # under a launcher, whether every rank takes part or only the first
     packages: tuple[str, ...] = ()  # optional peers that it needs
-    environment: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ def _free_port() -> int:
 def _start(case: Case, log: IO[str]) -> subprocess.Popen[bytes]:
     kept = {key: value for key, value in os.environ.items() if case.distributed or key not in _LAUNCHER_VARIABLES}
     command = [sys.executable, "-m", "benchmarks.worker", case.target]
-    environment = kept | _OFFLINE | _QUIET | _SETTINGS | case.environment
+    environment = kept | _OFFLINE | _QUIET | _SETTINGS
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, cwd=ROOT)
 
 
