@@ -24,7 +24,7 @@ HOPPER = {
     "head": Tiles(128, 128, 4, 3),
     "attention": Tiles(64, 64, 4, 3),
     "attention_queries": Tiles(64, 64, 4, 2),
-    "attention_keys": Tiles(32, 64, 4, 3),
+    "attention_keys": Tiles(32, 128, 8, 3),  # (32, 64, 4, 3) is faster, but spills under Triton 3.8
     "swiglu": Tiles(64, 64, 4, 1),
     "swiglu_backward": Tiles(32, 64, 4, 2),
 }
