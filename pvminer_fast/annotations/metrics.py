@@ -75,7 +75,7 @@ def score(
     resampled = _resampled_f1(tallies, messages)
     metrics: dict[str, Any] = {}
     for index, name in enumerate(METRICS):
-        metrics[name] = _score(tallies[:, index].sum(0)).model_dump() | {"interval": _interval(resampled[:, index])}
+        metrics[name] = _score(tallies[:, index].sum(0)).model_dump() | {"interval": interval(resampled[:, index])}
         if name in classes:
             per_class = {label: _score(tally) for label, tally in classes[name].items() if tally.any()}
             metrics[name] |= {"per_class": per_class, "macro_f1": _mean([one.f1 for one in per_class.values()])}
@@ -86,10 +86,16 @@ def score(
         other, _ = _tally(messages, [parse_output(reply.output) for reply in baseline], codebook)
         gains, spread = _f1(tallies.sum(0)) - _f1(other.sum(0)), resampled - _resampled_f1(other, messages)
         evaluation.against_baseline = {
-            name: Difference(f1=gains[index], interval=_interval(spread[:, index]))
+            name: Difference(f1=gains[index], interval=interval(spread[:, index]))
             for index, name in enumerate(METRICS)
         }
     return evaluation
+
+
+def resampled_f1(messages: Sequence[Message], replies: Sequence[Reply], codebook: Codebook) -> Tallies:
+    """F1 as [RESAMPLES, METRICS]. Every system gets the same draws, so differences between systems are paired."""
+    tallies, _ = _tally(messages, [parse_output(reply.output) for reply in replies], codebook)
+    return _resampled_f1(tallies, messages)
 
 
 def _tally(
@@ -138,7 +144,8 @@ def _resampled_f1(tallies: Tallies, messages: Sequence[Message]) -> Tallies:
     return _f1(np.reshape(sums, (RESAMPLES, len(METRICS), 3)))
 
 
-def _interval(values: Tallies) -> tuple[float, float]:
+def interval(values: Tallies) -> tuple[float, float]:
+    """The middle 95% of resampled values."""
     low, high = np.percentile(values, [2.5, 97.5])
     return float(low), float(high)
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pvminer_fast.pipeline.results import Results
 
 
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     columns = (Column(name, justify="right" if at else "left", overflow="fold") for at, name in enumerate(header))
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
@@ -29,7 +29,7 @@ def _shares(score: Score) -> list[str]:
 
 def print_evaluation(evaluation: Evaluation, *, per_class: bool = False) -> None:
     gains = evaluation.against_baseline or {}
-    _print_table(
+    print_table(
         ["", "Precision", "Recall", "F1 (95%)", "Macro F1", *["Gain (95%)"] * bool(gains)],
         (
             [
@@ -45,7 +45,7 @@ def print_evaluation(evaluation: Evaluation, *, per_class: bool = False) -> None
     for name, metric in evaluation.metrics.items():
         if per_class and metric.per_class:
             rows = ([label, one.gold, *_shares(one), percent(one.f1)] for label, one in metric.per_class.items())
-            _print_table([METRICS[name], "Messages", "Precision", "Recall", "F1"], rows)
+            print_table([METRICS[name], "Messages", "Precision", "Recall", "F1"], rows)
     rates = ", ".join(f"{RATES[name]} {percent(rate)}" for name, rate in evaluation.rates)
     print(f"{evaluation.messages:,} messages. In percent: {rates}.")
     if evaluation.gold_outside_codebook:
@@ -54,7 +54,7 @@ def print_evaluation(evaluation: Evaluation, *, per_class: bool = False) -> None
 
 def print_check(findings: "Findings") -> None:
     splits = findings.splits.values()
-    _print_table(
+    print_table(
         ["", *findings.splits],
         [
             ["Messages", *(split.messages for split in splits)],
@@ -69,7 +69,7 @@ def print_check(findings: "Findings") -> None:
     )
     labels = dict.fromkeys(label for split in splits for label in split.labels)
     rows = ([label, *(split.labels.get(label, 0) for split in splits)] for label in labels)
-    _print_table(["Code: Sub-code", *findings.splits], rows)
+    print_table(["Code: Sub-code", *findings.splits], rows)
     print(
         f"A step on {findings.ranks} rank(s) computes {findings.tokens_computed:,.0f} tokens, where separate sequences "
         f"take {findings.tokens_pairwise:,.0f}: a saving of {findings.tokens_pairwise / findings.tokens_computed:.1f}x."
@@ -79,7 +79,7 @@ def print_check(findings: "Findings") -> None:
 
 def print_results(results: "Results") -> None:
     gains = results.gains
-    _print_table(
+    print_table(
         ["Test F1", *(model.title for model in results.models.values()), *["Gain (95%)"] * bool(gains)],
         (
             [
