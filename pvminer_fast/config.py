@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from pvminer_fast.errors import UserError
+from pvminer_fast.pipeline.arms import CompareConfig
 from pvminer_fast.pipeline.settings import PredictConfig, ReportConfig, SplitConfig
 from pvminer_fast.schema import Section, merge, parse_yaml, validate
 
@@ -122,6 +123,7 @@ class TrainingConfig(Section):
     save_every: PositiveInt = 50
     keep_checkpoints: PositiveInt = 2
     validate_every: PositiveInt | None = None
+    saved_adapters: PositiveInt = 3
     reference_cache: UserPath | None = None
 
 
@@ -157,6 +159,7 @@ class Config(Section):
     split: SplitConfig = SplitConfig()
     predict: PredictConfig = PredictConfig()
     report: ReportConfig = ReportConfig()
+    compare: CompareConfig = CompareConfig()
 
     @model_validator(mode="after")
     def _check_sft_keys(self) -> Self:

@@ -48,7 +48,7 @@ def run_job(config: Config, tokenizer: ChatTokenizer, examples: Examples, valida
                 load_checkpoint(trainer, progress)
                 log.info("Resuming after step %d.", trainer.done)
             try:
-                _train(trainer, output, stop)
+                _train(trainer, output, tokenizer, stop)
             except torch.OutOfMemoryError:
                 raise UserError(
                     f"Step {trainer.done + 1} ran out of GPU memory. Run again with `training.tokens_per_micro_batch` "
@@ -89,9 +89,16 @@ def _score_reference(trainer: Trainer, cache: ReferenceCache, stop: StopSignal) 
         trainer.score_reference(cache, report)
 
 
-def _train(trainer: Trainer, output: OutputDir, stop: StopSignal) -> None:
+def _adapter_steps(trainer: Trainer) -> set[int]:
+    """Evenly spaced steps before the last, whose adapters are kept so that validation data can choose among them."""
+    count = trainer.config.training.saved_adapters if trainer.validation and trainer.setup.adapter else 1
+    return {trainer.total * part // count for part in range(1, count)}
+
+
+def _train(trainer: Trainer, output: OutputDir, tokenizer: ChatTokenizer, stop: StopSignal) -> None:
     training = trainer.config.training
     validate_every = training.validate_every or steps_per_epoch(len(trainer.examples), training)
+    adapter_steps = _adapter_steps(trainer)
     with ExitStack() as stack:
         names = ["metrics", "validation"] if trainer.validation else ["metrics"]
         logs = {
@@ -114,6 +121,8 @@ def _train(trainer: Trainer, output: OutputDir, stop: StopSignal) -> None:
             last = trainer.done == trainer.total
             if trainer.validation and (last or trainer.done % validate_every == 0):
                 record("validation", trainer.validate())
+            if trainer.done in adapter_steps:
+                save_output(trainer, output.adapters / f"step-{trainer.done:08d}", tokenizer)
             stopping = not last and stop.on_any_rank()
             if stopping or trainer.done % training.save_every == 0:
                 save_checkpoint(trainer, output.checkpoints)

@@ -19,7 +19,7 @@ from pvminer_fast.versions import versions
 
 VERSION = 1
 RECORD_FILE = "resolved_config.json"
-_OURS = ("adapter", "model", "checkpoints", "metrics.jsonl", "validation.jsonl")
+_OURS = ("adapter", "adapters", "model", "checkpoints", "metrics.jsonl", "validation.jsonl")
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -38,7 +38,7 @@ def run_identity(config: Config, examples: Examples, fingerprint: str, resolved:
 class OutputDir:
     def __init__(self, config: Config) -> None:
         self.config, self.path = config, config.output_dir
-        self.checkpoints = self.path / "checkpoints"
+        self.checkpoints, self.adapters = self.path / "checkpoints", self.path / "adapters"
         self.result = self.path / ("adapter" if config.lora else "model")
 
     @contextmanager
@@ -59,7 +59,7 @@ class OutputDir:
         if not record.exists():
             if foreign := [name for name in _OURS if (self.path / name).exists()]:
                 raise UserError(f"{self.path / foreign[0]} was not written by this job. Choose another `output_dir`.")
-        elif progress:
+        elif progress or any(self.adapters.glob("step-*")):
             self._refuse_changes(record, identity)
         if not finished:
             contents = {"config": self.config.model_dump(mode="json"), "identity": identity, "versions": versions()}
