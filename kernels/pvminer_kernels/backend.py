@@ -1,5 +1,6 @@
 """Where work runs: on the Triton kernels or their PyTorch twins, and on which device."""
 
+from contextlib import AbstractContextManager
 from typing import Literal
 
 import torch
@@ -21,6 +22,11 @@ def uses_triton(backend: Backend, like: Tensor) -> bool:
     if triton.knobs.runtime.interpret and like.dtype == torch.bfloat16:
         raise ValueError("Triton's interpreter computes bf16 wrongly; use fp32 or fp16")
     return True
+
+
+def launching_on(tensor: Tensor) -> AbstractContextManager[object]:
+    """Triton launches on the current GPU, whichever holds its tensors. In backward, autograd selects the right one."""
+    return torch.cuda.device_of(tensor)
 
 
 def send(values: object, device: torch.device) -> Tensor:

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from pvminer_kernels.attention import blocks, kernels
 from pvminer_kernels.attention.layout import TreeLayout
 from pvminer_kernels.attention.trunk import TrunkKernel
-from pvminer_kernels.backend import Backend, uses_triton
+from pvminer_kernels.backend import Backend, launching_on, uses_triton
 from pvminer_kernels.tiles import tiles_for
 
 __all__ = ["TreeLayout", "tree_attention"]
@@ -41,7 +41,8 @@ def tree_attention(
     if padding := max(16, triton.next_power_of_2(size)) - size:
         query, key, value = (torch.nn.functional.pad(tensor, (0, padding)) for tensor in (query, key, value))
     trunk_kernel = trunk_kernel if layout.trunk >= SHORTEST_TRUNK else None
-    output = _TreeAttention.apply(query.contiguous(), key.contiguous(), value.contiguous(), layout, scale, trunk_kernel)
+    with launching_on(query):
+        output = _TreeAttention.apply(*map(Tensor.contiguous, (query, key, value)), layout, scale, trunk_kernel)
     return output[..., :size] if padding else output
 
 

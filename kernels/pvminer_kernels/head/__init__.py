@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from pvminer_kernels.backend import Backend, uses_triton
+from pvminer_kernels.backend import Backend, launching_on, uses_triton
 from pvminer_kernels.head import chunked, reference, sweep
 from pvminer_kernels.head.sums import AnswerSums
 
@@ -33,7 +33,8 @@ def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, backend: Bac
     implementation = sweep if uses_triton(backend, hidden) else chunked
     wants_others = torch.is_grad_enabled() and hidden.requires_grad
     arguments = hidden.contiguous(), weight.contiguous(), targets.long().contiguous()
-    return _TokenLogprobs.apply(*arguments, implementation, wants_others)
+    with launching_on(hidden):
+        return _TokenLogprobs.apply(*arguments, implementation, wants_others)
 
 
 def score_answers(
@@ -55,7 +56,9 @@ def score_answers(
     logprobs = token_logprobs(hidden, weight, targets, backend)
     add_up = AnswerSums.apply if uses_triton(backend, hidden) else reference.answer_sums
     log_threshold = math.log(threshold) if threshold > 0 else -math.inf
-    return AnswerScores(*add_up(logprobs, edges, offsets, role_weights.float(), gate_weights.float(), log_threshold))
+    with launching_on(hidden):
+        sums = add_up(logprobs, edges, offsets, role_weights.float(), gate_weights.float(), log_threshold)
+    return AnswerScores(*sums)
 
 
 def _assert_within(indices: Tensor, limit: int, message: str) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 
-from pvminer_kernels.backend import Backend, uses_triton
+from pvminer_kernels.backend import Backend, launching_on, uses_triton
 from pvminer_kernels.lora import swiglu, swiglu_torch
 
 
@@ -33,7 +33,8 @@ def lora_mlp(
 ) -> Tensor:
     """down(silu(gate(x)) up(x)). `weights` and `bs` are in that order: gate, up, down. `a_in` stacks the first two."""
     activation = swiglu if uses_triton(backend, inputs) and len(a_out) <= swiglu.MAX_RANK else swiglu_torch
-    return _Mlp.apply(inputs, activation, a_in, a_out, *(b.contiguous() for b in bs), *weights)
+    with launching_on(inputs):
+        return _Mlp.apply(inputs, activation, a_in, a_out, *(b.contiguous() for b in bs), *weights)
 
 
 def _project(inputs: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None, low: Tensor, b: Tensor) -> Tensor:
