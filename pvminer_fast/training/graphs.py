@@ -44,7 +44,7 @@ class DecoderGraphs:
     """The sizes share one pool of memory, so a micro-batch's backward must end before the next forward starts.
 
     The pool comes on top of what an ordinary pass takes. A size is recorded only while there is room for both, and
-    the graphs are given up for good if a larger micro-batch needs their memory.
+    the graphs are given up for good if a larger micro-batch, of training or validation, needs their memory.
     """
 
     def __init__(self, decoder: Decoder, setup: Setup) -> None:
@@ -59,9 +59,12 @@ class DecoderGraphs:
         """The decoder's output, or None if this tree is better run in the ordinary way."""
         arrays, subtree_end = padded(tree)
         tokens = len(subtree_end)
-        needed = self._memory.activations(tokens)
+        training = torch.is_grad_enabled()  # a pass without gradients keeps less than one that recomputes every layer
+        needed = self._memory.activations(tokens, 0 if training else self._memory.shape.layers)
         if self._held and self._held + needed > self._room:
             self._sizes, self._held, self._room = {}, 0, 0
+        if not training:
+            return None
         size = self._sizes.get(tokens)
         host_bound = tokens * self._memory.shape.layer_parameters < HOST_BOUND
         if not (size and size.graphs) and not (host_bound and self._held + 2 * needed <= self._room):
@@ -114,6 +117,7 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        context.size.upstream.copy_(upstream)
-        context.size.graphs[1].replay()
-        return context.size.gradient.clone(), None
+        size, context.size = context.size, None  # the loss outlives this call, and must not keep the pool alive
+        size.upstream.copy_(upstream)
+        size.graphs[1].replay()
+        return size.gradient.clone(), None

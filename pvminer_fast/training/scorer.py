@@ -34,9 +34,8 @@ AttentionInterface.register("prefix_tree", _attention)
 def _decode(decoder: Any, inputs: Tensor, layout: TreeLayout, **kernels: Any) -> Tensor:
     tokens, positions = inputs[:, None]
     attend = partial(tree_attention, layout=layout, **kernels)
-    return decoder(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend).last_hidden_state.squeeze(
-        0
-    )
+    output = decoder(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)
+    return output.last_hidden_state.squeeze(0)
 
 
 def tree_hidden(decoder: Any, edges: Edges, device: torch.device, **kernels: Any) -> Tensor:
@@ -78,6 +77,7 @@ class Scorer(nn.Module):
         return forward(*arguments, **keywords)
 
     def _decode_with(self, adapter: Tensor, inputs: Tensor, layout: TreeLayout) -> Tensor:
+        """What a CUDA graph records. It has no trunk kernel, as trees of one size differ in their trunk's length."""
         assert self.lora
         self.lora.bind(adapter)
         return _decode(self.model.model, inputs, layout, backend=self.setup.kernels.attention)
@@ -86,9 +86,7 @@ class Scorer(nn.Module):
         """What `head` makes of the edges."""
         model, kernels, device = self.model, self.setup.kernels, self.setup.device
         self.recomputed = self.setup.recomputed_layers(len(edges.tree.tokens))
-        replayed = None
-        if self.graphs and self.adapter is not None and torch.is_grad_enabled():
-            replayed = self.graphs(self.adapter, edges.tree)
+        replayed = self.graphs(self.adapter, edges.tree) if self.graphs and self.adapter is not None else None
         if replayed is not None:
             hidden = replayed.index_select(0, send(edges.parents, device))
         else:

@@ -1,5 +1,6 @@
 """When sizes are recorded, replayed and given up, with stand-ins for what only a GPU has."""
 
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,20 +19,21 @@ from tests.support import lockstep
 MEMORY = MemoryModel(MODELS["qwen2.5-1.5b"], 16)
 
 
-def fake_cuda():
-    return mock.MagicMock(**{"mem_get_info.return_value": [2**40], "memory_reserved.return_value": 0})
+@pytest.fixture
+def cuda(monkeypatch):
+    fake = mock.MagicMock(**{"mem_get_info.return_value": [2**40], "memory_reserved.return_value": 0})
+    monkeypatch.setattr(graphs, "torch", SimpleNamespace(**vars(torch) | {"cuda": fake}))
+    return fake
 
 
 @pytest.fixture
-def run(monkeypatch):
+def run(cuda, monkeypatch):
     """How a 24 GiB GPU would run a tree of so many tokens, if each recording took memory of its own."""
-    cuda = fake_cuda()
 
     def record(self, size, adapter):
         size.graphs.append("recorded")
         cuda.memory_reserved.return_value += MEMORY.activations(size.layout.size)
 
-    monkeypatch.setattr(graphs, "torch", SimpleNamespace(cuda=cuda, from_numpy=torch.from_numpy))
     monkeypatch.setattr(graphs.DecoderGraphs, "_record", record)
     monkeypatch.setattr(graphs._Replay, "apply", lambda *_: "replayed")
     decoder = graphs.DecoderGraphs(lambda *_: "padded", SimpleNamespace(memory_model=MEMORY, free_memory=24 * 2**30))
@@ -44,7 +46,25 @@ def test_graphs_never_take_memory_that_a_micro_batch_needs(run):
     assert [run(10_000), run(3000), run(3000)] == [None, None, None]
 
 
-def test_replayed_steps_have_the_exact_gradient(one_rank, tiny_qwen, monkeypatch):
+@pytest.mark.parametrize(("validated", "afterwards"), [(3000, "replayed"), (30_000, "replayed"), (90_000, None)])
+def test_validation_is_never_replayed_and_gets_the_memory_that_it_needs(run, validated, afterwards):
+    assert [run(3000), run(3000)] == ["padded", "replayed"]
+    with torch.no_grad():
+        assert run(validated) is None
+    assert run(3000) == afterwards
+
+
+def test_a_loss_keeps_no_graph_alive_after_its_backward():
+    size = graphs._Size(torch.zeros(1), None)
+    size.graphs = [mock.Mock(), mock.Mock()]
+    size.adapter, size.hidden, size.upstream, size.gradient = torch.ones(4, 3)
+    loss = graphs._Replay.apply(torch.ones(3, requires_grad=True), size).sum()
+    loss.backward()
+    size = weakref.ref(size)
+    assert size() is None
+
+
+def test_replayed_steps_have_the_exact_gradient(one_rank, tiny_qwen, cuda, monkeypatch):
     """The stand-in for a graph runs the decoder again, on the tensors that a real one would have recorded."""
     replays = []
 
@@ -62,7 +82,6 @@ def test_replayed_steps_have_the_exact_gradient(one_rank, tiny_qwen, monkeypatch
 
         size.graphs += [SimpleNamespace(replay=forward), SimpleNamespace(replay=backward)]
 
-    monkeypatch.setattr(graphs, "torch", SimpleNamespace(cuda=fake_cuda(), from_numpy=torch.from_numpy))
     monkeypatch.setattr(graphs.DecoderGraphs, "_record", record)
     monkeypatch.setattr(Setup, "uses_graphs", True)
     result = lockstep.compare({"model": str(tiny_qwen), "training": {"max_steps": 6, "examples_per_step": 1}})
