@@ -8,7 +8,7 @@ from pvminer_fast.config import DEFAULT_RANK
 from pvminer_fast.planning.shapes import MODELS, ModelShape
 from pvminer_fast.precision import choose_dtype
 from pvminer_fast.training import ranks
-from pvminer_fast.training.kernel_choice import Kernels, checks, run_check, trunk_checks
+from pvminer_fast.training.kernel_choice import Kernels, checks, flash_attn_check, run_check
 from pvminer_kernels.probe import Probe
 
 _FOR_THE_INTERPRETER = ModelShape(1, 96, 160, 2, 1, 32, 300, tied=True, qkv_bias=False)
@@ -29,5 +29,5 @@ def diagnose() -> Iterator[tuple[str, bool, bool, str]]:
     kernels = Kernels("triton", "triton", "triton")
     for name, check in (checks(kernels, probe, shape, DEFAULT_RANK) | checks(kernels, probe, shape, None)).items():
         yield name, True, *run_check(check)
-    for trunk, check in trunk_checks(probe, shape).items():
-        yield f"{trunk.name} on the trunk", False, *run_check(check)
+    if optional := flash_attn_check(probe, shape):
+        yield "flash-attn on the trunk", False, *run_check(optional)

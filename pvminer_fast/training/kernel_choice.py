@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from typing import Literal
 
 import torch
@@ -16,6 +16,7 @@ from pvminer_fast.training import liger
 from pvminer_kernels.attention import SHORTEST_TRUNK
 from pvminer_kernels.attention.trunk import FLASH_ATTN, TrunkKernel
 from pvminer_kernels.probe import Outcome, Probe, branching_tree
+from pvminer_kernels.tiles import generation
 
 log = logging.getLogger(__name__)
 Implementation = Literal["triton", "torch"]
@@ -32,7 +33,7 @@ class Kernels:
         return self.layers == "triton" and device.type == "cuda"
 
     def describe(self, device: torch.device) -> str:
-        trunk = f" with {self.trunk.name} on the trunk" if self.trunk else ""
+        trunk = f" with {self.trunk.name} on long trunks outside CUDA graphs" if self.trunk else ""
         layers = self.layers + (" with Liger" if self.uses_liger(device) else "")
         return f"head {self.head}, attention {self.attention}{trunk}, layers {layers}"
 
@@ -52,13 +53,11 @@ def checks(kernels: Kernels, probe: Probe, shape: ModelShape, rank: int | None) 
     return found
 
 
-def trunk_checks(probe: Probe, shape: ModelShape) -> dict[TrunkKernel, Callable[[], Outcome]]:
-    """The libraries that might speed up attention to the trunk here."""
-    if probe.device.type != "cuda" or probe.dtype == torch.float32 or torch.cuda.get_device_capability()[0] < 9:
-        return {}
-    candidates = [FLASH_ATTN] if find_spec("flash_attn") and find_spec("flash_attn.cute") else []
-    tree = branching_tree(SHORTEST_TRUNK + 20, [70, 38])
-    return {kernel: partial(probe.attention, *_heads(shape), tree, kernel) for kernel in candidates}
+def flash_attn_check(probe: Probe, shape: ModelShape) -> Callable[[], Outcome] | None:
+    """None where flash-attn 4 is absent or has no kernel. Only the check imports it, as a bad build fails on import."""
+    if generation(probe.device) < 9 or probe.dtype == torch.float32 or not any(distributions(name="flash-attn-4")):
+        return None
+    return partial(probe.attention, *_heads(shape), branching_tree(SHORTEST_TRUNK + 20, [70, 38]), FLASH_ATTN)
 
 
 def _heads(shape: ModelShape) -> tuple[int, int, int]:
@@ -89,9 +88,9 @@ def choose_kernels(setting: str, probe: Probe, shape: ModelShape, rank: int | No
                 f"The {name} kernel failed its start-up probe ({seen}). Set `training.kernels: torch` to train "
                 "without it, and please report this with the output of `pvminer-fast doctor`."
             )
-    for trunk, check in trunk_checks(probe, shape).items():
-        passed, seen = run_check(check)
+    if optional := flash_attn_check(probe, shape):
+        passed, seen = run_check(optional)
         if passed:
-            return replace(kernels, trunk=trunk)
-        log.warning("%s will not be used for attention to the instruction: %s", trunk.name, seen)
+            return replace(kernels, trunk=FLASH_ATTN)
+        log.warning("flash-attn will not be used for attention to the instruction: %s", seen)
     return kernels

@@ -6,8 +6,9 @@ import torch
 
 from pvminer_fast.planning.shapes import MODELS
 from pvminer_fast.training import liger
-from pvminer_fast.training.kernel_choice import trunk_checks
+from pvminer_fast.training.kernel_choice import flash_attn_check
 from pvminer_kernels import TreeLayout, lora_mlp, token_logprobs, tree_attention
+from pvminer_kernels.attention.trunk import FLASH_ATTN
 from pvminer_kernels.probe import Probe, branching_tree
 
 CASES = [(name, torch.bfloat16) for name in MODELS] + [("qwen2.5-1.5b", torch.float16), ("qwen2.5-1.5b", torch.float32)]
@@ -34,8 +35,8 @@ def test_attention(case, trunk, record_property):
     probe, shape = case
     heads, tree = (shape.heads, shape.kv_heads, shape.head_size), branching_tree(trunk, [410, 37, 1, 250])
     check(probe.attention(*heads, tree), record_property)
-    for kernel in trunk_checks(probe, shape):
-        check(probe.attention(*heads, tree, kernel), record_property)
+    if flash_attn_check(probe, shape):
+        check(probe.attention(*heads, tree, FLASH_ATTN), record_property)
 
 
 def test_layers(case, record_property):
@@ -43,6 +44,14 @@ def test_layers(case, record_property):
     check(probe.mlp(shape.mlp, 16, shape.hidden, 1301), record_property)
     for run in liger.checks(probe, shape, trainable=True).values():
         check(run(), record_property)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_need_not_be_on_the_current_gpu(record_property):
+    probe = Probe(torch.device("cuda", 1), torch.bfloat16)
+    check(probe.head(1536, trainable=True), record_property)
+    check(probe.attention(12, 2, 128, branching_tree(140, [70, 21])), record_property)
+    check(probe.mlp(8960, 16), record_property)
 
 
 @pytest.mark.parametrize("rank", [8, 32, 64])
