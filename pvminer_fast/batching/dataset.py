@@ -1,9 +1,8 @@
 """A file's examples, tokenised and checked against the model and the objective."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 from pvminer_fast.annotations.examples import read_examples
@@ -14,7 +13,7 @@ from pvminer_fast.example import Example
 from pvminer_fast.source import ModelSource
 
 log = logging.getLogger(__name__)
-CHUNK = 512  # examples whose whole prompts are in memory at once
+CHUNK, CHUNK_CHARACTERS = 512, 4 << 20  # the examples whose whole prompts are in memory at once, and their size
 
 
 def load_examples(path: Path, config: Config, tokenizer: ChatTokenizer) -> list[TokenizedExample]:
@@ -27,9 +26,7 @@ def prepare_examples(
     """`origin` names the examples in messages."""
     objective, limit = config.objective, token_limit(config, tokenizer.source)
     stream = (example if objective.uses_pairs else replace(example, rejected=()) for example in examples)
-    tokenized: list[TokenizedExample] = []
-    while chunk := list(islice(stream, CHUNK)):
-        tokenized += tokenizer.tokenize(chunk)
+    tokenized = [example for chunk in _chunks(stream) for example in tokenizer.tokenize(chunk)]
 
     if too_long := [example for example in tokenized if example.length > limit]:
         longest = max(example.length for example in too_long)
@@ -50,6 +47,18 @@ def prepare_examples(
     if not tokenized:
         raise UserError(f"{origin}: no example is left to train on.")
     return tokenized
+
+
+def _chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    chunk, characters = [], 0
+    for example in examples:
+        chunk.append(example)
+        characters += sum(len(turn["content"]) for turn in example.prompt)
+        if len(chunk) == CHUNK or characters > CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
 
 
 def token_limit(config: Config, source: ModelSource) -> int:

@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
+from itertools import accumulate, chain
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jinja2 import TemplateError
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
-from pvminer_fast.batching.roles import Role, find_values, token_roles
+from pvminer_fast.batching.roles import Piece, Role, piece_values, split_answer, token_roles
 from pvminer_fast.errors import UserError
 from pvminer_fast.example import Example
 from pvminer_fast.source import ModelSource
@@ -55,6 +56,18 @@ class TokenizedExample:
         return self.prompt_length + max(len(answer.ids) for answer in self.answers)
 
 
+class _PieceTokens(NamedTuple):
+    ids: np.ndarray
+    roles: np.ndarray
+    codes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, piece: Piece, encoding: Encoding) -> Self:
+        values = piece_values(piece)
+        codes = tuple(piece[0][start:stop] for role, start, stop in values if role is Role.CODE)
+        return cls(np.array(encoding.ids, np.int32), token_roles(values, encoding.offsets), codes)
+
+
 class _Instruction:
     """A common start of prompts, tokenised once.
 
@@ -75,6 +88,15 @@ class _Instruction:
         if tail[-last:] == whole.ids[-last:]:
             self.ids, self.cut = np.array(whole.ids[: -self.MARGIN], np.int32), cut
             self.overlap = tail[: -self.MARGIN]
+
+
+def _keeps_pieces_apart(encoder: Tokenizer) -> bool:
+    """Whether an answer is divided between its pieces before any merging, so that each can be tokenised alone."""
+    spans = ("b", "b.", " b ", "1", "-", "")
+    answer = json.dumps({"results": [{"Code": "A", "Sub-code": "a", "Span": span} for span in spans]})
+    whole, parts = encoder.encode(answer), [encoder.encode(text).ids for text, _ in split_answer(answer)]
+    words, cuts = whole.word_ids, accumulate(map(len, parts[:-1]))
+    return whole.ids == [*chain(*parts)] and all(words[cut - 1] != words[cut] for cut in cuts)
 
 
 def _pin_template(template: str) -> str:
@@ -104,22 +126,26 @@ class ChatTokenizer:
         self._encoder.no_padding()
         self._instruction = _Instruction("", self._encoder)
         self.end_of_turn = self._find_end_of_turn()
+        self._ending = _PieceTokens(np.array([self.end_of_turn], np.int32), np.zeros(1, np.uint8), ())
+        self._splits = _keeps_pieces_apart(self._encoder)
 
     @classmethod
     def load(cls, model: str) -> Self:
         return cls(ModelSource.resolve(model))
 
-    def _render(self, messages: Prompt, add_generation_prompt: bool = True) -> str:
+    def _render(self, prompts: Iterable[Prompt], add_generation_prompt: bool = True) -> list[str]:
+        if not (chats := [list(prompt) for prompt in prompts]):
+            return []
         try:
             return self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=add_generation_prompt
+                chats, tokenize=False, add_generation_prompt=add_generation_prompt
             )
         except TemplateError:  # its message may quote the text
             raise UserError("The model's chat template refused a prompt. Check `data.system` and the roles.") from None
 
     def _find_end_of_turn(self) -> int:
         turns = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply"}]
-        ending = self._render(turns, add_generation_prompt=False).rpartition("Reply")[2]
+        ending = self._render([turns], add_generation_prompt=False)[0].rpartition("Reply")[2]
         added = self._encoder.get_added_tokens_decoder()
         found = next((i for i in self._encoder.encode(ending).ids if i in added), self.tokenizer.eos_token_id)
         if found is None:
@@ -135,7 +161,7 @@ class ChatTokenizer:
 
     def prompt_ids(self, prompts: Iterable[Prompt]) -> list[PromptIds]:
         """The ids of the chat template over each prompt, with the generation prompt."""
-        texts = [self._render(prompt) for prompt in prompts]
+        texts = self._render(prompts)
         known, common = self._instruction, os.path.commonprefix(texts)  # noqa: RUF071
         if not common.startswith(known.text) or len(common) > 1.1 * len(known.text):
             self._instruction = known = _Instruction(common, self._encoder)
@@ -149,16 +175,22 @@ class ChatTokenizer:
         return found
 
     def tokenize(self, examples: Sequence[Example]) -> list[TokenizedExample]:
+        """Labels and Spans that stand in several of the answers are tokenised once."""
         prompts = self.prompt_ids(example.prompt for example in examples)
-        texts = [(example.chosen, *example.rejected) for example in examples]
-        encodings = iter(self._encoder.encode_batch([text for own in texts for text in own]))
+        answers = [[self._pieces(text) for text in (example.chosen, *example.rejected)] for example in examples]
+        distinct = dict.fromkeys(piece for own in answers for answer in own for piece in answer)
+        encodings = self._encoder.encode_batch([text for text, _ in distinct])
+        tokens = dict(zip(distinct, map(_PieceTokens.of, distinct, encodings), strict=True))
         tokenized = []
-        for example, prompt, own in zip(examples, prompts, texts, strict=True):
-            values = [find_values(text) for text in own]
-            answers = tuple(
-                Answer(np.array([*encoding.ids, self.end_of_turn], np.int32), token_roles(found, encoding.offsets))
-                for found, encoding in zip(values, encodings, strict=False)
-            )
-            codes = frozenset(example.chosen[start:stop] for role, start, stop in values[0] if role is Role.CODE)
-            tokenized.append(TokenizedExample(example.id, *prompt, answers, codes))
+        for example, prompt, own in zip(examples, prompts, answers, strict=True):
+            joined = tuple(self._join([tokens[piece] for piece in answer]) for answer in own)
+            codes = frozenset(code for piece in own[0] for code in tokens[piece].codes)
+            tokenized.append(TokenizedExample(example.id, *prompt, joined, codes))
         return tokenized
+
+    def _pieces(self, answer: str) -> list[Piece]:
+        return split_answer(answer) if self._splits else [(answer, False)]
+
+    def _join(self, pieces: list[_PieceTokens]) -> Answer:
+        ids, roles, _ = zip(*pieces, self._ending, strict=True)
+        return Answer(np.concatenate(ids), np.concatenate(roles))

@@ -1,5 +1,6 @@
 import datetime
 import json
+import shutil
 from unittest import mock
 
 import pytest
@@ -97,10 +98,36 @@ def test_values_are_found_by_position_in_any_json(triples, indent, ensure_ascii)
     assert found == [(role, value) for triple in triples for role, value in zip(Role, triple, strict=True) if value]
 
 
+def assert_as_if_tokenised_whole(chat, texts):
+    [example] = chat.tokenize([Example("1", user("Hi"), texts[0], tuple(texts[1:]))])
+    for text, (ids, roles) in zip(texts, example.answers, strict=True):
+        whole = chat.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        assert ids.tolist() == [*whole["input_ids"], chat.end_of_turn]
+        values = find_values(text)
+        overlapped = [
+            {role for role, a, b in values if a < stop and start < b} for start, stop in whole["offset_mapping"]
+        ]
+        assert roles.tolist() == [*map(sum, overlapped), 0]
+
+
+@quick
+@given(st.lists(st.tuples(awkward_text, awkward_text, awkward_text), max_size=3), awkward_text)
+def test_answers_that_share_triples_get_the_ids_and_roles_of_their_whole_text(chat, triples, tail):
+    assert_as_if_tokenised_whole(chat, [answer(triples), answer(triples[::-1][1:]), answer(triples) + tail, tail])
+
+
+def test_answers_stay_whole_where_a_token_can_span_their_pieces(tiny_qwen, tmp_path):
+    folder, text = shutil.copytree(tiny_qwen, tmp_path / "model"), answer([("A", "b", "c"), ("A", "b", "d")])
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(['"}, {"'])
+    tokenizer.save_pretrained(folder)
+    assert_as_if_tokenised_whole(ChatTokenizer.load(str(folder)), [text])
+
+
 def test_a_token_has_the_role_of_every_value_that_it_overlaps():
     text = '{"Code":"AB","Span":"C"}'
     offsets = [(0, 9), (9, 10), (10, 22), (22, 24)]
-    assert token_roles(find_values(text), offsets).tolist() == [0, Role.CODE, Role.CODE | Role.SPAN, 0, 0]
+    assert token_roles(find_values(text), offsets).tolist() == [0, Role.CODE, Role.CODE | Role.SPAN, 0]
 
 
 def test_roles_and_codes_of_a_real_answer(chat):
