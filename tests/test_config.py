@@ -28,12 +28,24 @@ def test_defaults_follow_the_objective(load):
     assert list(dpop.weights.model_dump().values()) == [1, 1, 1, 1, 0]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_yaml_as_people_type_it(load, encoding):
     text = SMALLEST + "sft:\nlora: null\ntraining:\n  learning_rate: 2e-4\n"
     config = load(text.replace("\n", "\r\n"), "training.epochs=2", "output_dir=2027", encoding=encoding)
     assert (config.training.learning_rate, config.training.epochs, config.lora) == (0.0002, 2, None)
     assert str(config.output_dir) == "2027"
+    assert load(SMALLEST.replace("out\n", "caf\u00e9\n"), encoding=encoding).output_dir.name == "caf\u00e9"
+
+
+@pytest.mark.parametrize("name", ["007", "2e-4", "2027-01-02", "2027-13-45", "12:30"])
+def test_yaml_does_not_convert_a_name(load, name):
+    config = load(SMALLEST, f"output_dir={name}", "seed=010")
+    assert (str(config.output_dir), config.seed) == (name, 10)
+
+
+def test_anchors_and_merges_are_followed(load):
+    config = load(SMALLEST + "training: &both {epochs: 2, save_every: 7}\nsft: {<<: *both, epochs: 5}")
+    assert config.sft == {"epochs": 5, "save_every": 7}
 
 
 @pytest.mark.parametrize(("text", "override", "message"), [
@@ -48,6 +60,10 @@ def test_yaml_as_people_type_it(load, encoding):
     ("model: m\noutput_dir: out\n", "data.codebook=x", "data.train: this key is required"),
     (SMALLEST + "data: {train: other}", "seed=1", "line 4: `data` is given twice"),
     (SMALLEST + "seed: !!python/object/apply:os.getpid []", "seed=1", "line 4"),
+    (SMALLEST + "seed: !!int ten", "lora=null", "line 4: a value is not of its tag's type"),
+    (SMALLEST + "version: 2\nnew: 1", "seed=1", "format version 2"),
+    (SMALLEST, 'data.system="\\ud83d"', "half of a character"),
+    (SMALLEST, 'data.system="\\UFFFFFFFF"', "not YAML text"),
     ("", "seed=1", "must hold `key: value` lines"),
 ])  # fmt: skip
 def test_a_mistake_is_named(load, text, override, message):

@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from pvminer_fast.annotations.tables import DATA_FOLDER, fold, read_text
+from pvminer_fast.annotations.tables import DATA_FOLDER, fold
 from pvminer_fast.annotations.triples import NO_SUB_CODE, Triple
 from pvminer_fast.errors import UserError
 from pvminer_fast.schema import Section, parse_yaml, validate
+from pvminer_fast.text_files import read_text
 
 Direction = Literal["Y", "N"]
 _DIRECTIONS: dict[str, Direction] = {
@@ -44,13 +45,15 @@ def as_direction(value: Any) -> Direction | None:
 def _as_labels(labels: Any) -> Any:
     """Accept a list of names, or nothing, in place of a mapping from names to what describes them."""
     if isinstance(labels, list):
+        if any(isinstance(item, list) for item in labels):
+            raise ValueError("should be a list of names, with no list inside it")
         labels = {name: None for name in labels if isinstance(name, str | int)} | {
             name: value for item in labels if isinstance(item, dict) for name, value in item.items()
         }
     if not isinstance(labels, dict):
         return labels or {}
-    if any(name is None or isinstance(name, bool) for name in labels):
-        raise ValueError("YAML reads a bare yes, no, on, off or null as something other than a name. Put it in quotes")
+    if None in labels:
+        raise ValueError("YAML reads a bare null as something other than a name. Put it in quotes")
     if len({fold(str(name)) for name in labels} - {""}) < len(labels):
         raise ValueError("a label is blank, or two differ only in case, spaces, hyphens or underscores. Rename one")
     return {str(name).strip(): "" if value is None else value for name, value in labels.items()}
@@ -86,7 +89,7 @@ class Codebook(Section):
         path = DATA_FOLDER / "pv-miner.yaml" if source == "pv-miner" else Path(source).expanduser()
         if not path.is_file():
             raise UserError(f"{source}: no such codebook. Give `pv-miner` or a YAML file's path.")
-        return validate(cls, parse_yaml(read_text(path), source), source)
+        return validate(cls, parse_yaml(read_text(path), source, as_written=True), source)
 
     @cached_property
     def has_directions(self) -> bool:

@@ -10,11 +10,12 @@ from pydantic import Field, NonNegativeInt
 
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.matching import match, spans_overlap
-from pvminer_fast.annotations.tables import FORMAT_VERSION, read_text
+from pvminer_fast.annotations.tables import FORMAT_VERSION
 from pvminer_fast.annotations.triples import NO_SUB_CODE, Triple
 from pvminer_fast.errors import UserError
 from pvminer_fast.schema import Section, parse_yaml, validate
 from pvminer_fast.storage import check_version
+from pvminer_fast.text_files import read_text
 
 Counts = dict[str, dict[str, NonNegativeInt]]
 

@@ -1,9 +1,11 @@
 """The trainer's examples, from ready-made pairs or from annotated messages."""
 
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
+from pvminer_fast.annotations.blocks import Blocks, in_blocks
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.messages import Message, messages_from
 from pvminer_fast.annotations.pairs import PairBuilder
@@ -12,6 +14,10 @@ from pvminer_fast.annotations.tables import Row, read_rows
 from pvminer_fast.annotations.triples import serialise
 from pvminer_fast.config import Config
 from pvminer_fast.example import Example
+
+_TURNS_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+
+_HeldChat = tuple[tuple[str, Blocks], ...]  # each turn's role and content
 
 
 def holds_pairs(row: Row) -> bool:
@@ -41,21 +47,27 @@ def _from_messages(messages: list[Message], prompter: Prompter, config: Config) 
         yield Example(message.place, prompter.chat(message), serialise(message.triples), rejected)
 
 
-def _from_pairs(rows: Iterable[Row], config: Config) -> list[Example]:
-    examples: dict[object, Example] = {}
+def _from_pairs(rows: Iterable[Row], config: Config) -> Iterator[Example]:
+    examples: dict[tuple[_HeldChat, str], tuple[str, list[str]]] = {}  # to the example's id and rejected answers
     for row in rows:
         prompt, chosen = _read_side(row, "chosen")
-        key = (*(tuple(turn.values()) for turn in prompt), chosen)
-        name = row.name("id") or f"row {row.number}"
-        example = examples.setdefault(key, Example(name, with_system(prompt, config.data.system), chosen))
+        held = tuple((turn["role"], in_blocks(turn["content"])) for turn in prompt)
+        _, others = examples.setdefault((held, chosen), (row.name("id") or f"row {row.number}", []))
         if config.objective.uses_pairs:
             other_prompt, rejected = _read_side(row, "rejected")
             if other_prompt != prompt:
                 raise row.error("`chosen` and `rejected` must answer the same prompt.")
             if rejected == chosen:
                 raise row.error("`chosen` and `rejected` are the same. Remove the row.")
-            examples[key] = Example(example.id, example.prompt, chosen, (*example.rejected, rejected))
-    return list(examples.values())
+            others.append(rejected)
+    return (
+        Example(name, with_system(_as_chat(held), config.data.system), chosen, tuple(others))
+        for (held, chosen), (name, others) in examples.items()
+    )
+
+
+def _as_chat(held: _HeldChat) -> Chat:
+    return tuple({"role": role, "content": "".join(blocks)} for role, blocks in held)
 
 
 def _read_side(row: Row, column: str) -> tuple[Chat, str]:
@@ -73,8 +85,11 @@ def _read_side(row: Row, column: str) -> tuple[Chat, str]:
 
 def _read_turns(row: Row, column: str, role: str) -> Chat:
     if not isinstance(row[column], list):
-        return ({"role": role, "content": text},) if (text := row.text(column)) else ()
+        text = row.text(column)
+        if _TURNS_AS_TEXT.match(text) and row.path.suffix.lower() in (".csv", ".tsv", ".txt", ".xlsx"):
+            raise row.error(f"`{column}` holds a list of turns as text. Save such pairs as JSON Lines or Parquet.")
+        return ({"role": role, "content": text},) if text else ()
     turns = [row.inner(turn, f"each turn of `{column}`") for turn in row[column]]
     if not all(turn.text("role") and "content" in turn for turn in turns):
         raise row.error(f"each turn of `{column}` needs `role` and `content`.")
-    return tuple({"role": turn.text("role"), "content": turn.text("content")} for turn in turns)
+    return tuple({"role": turn.text("role").strip().lower(), "content": turn.text("content")} for turn in turns)

@@ -1,20 +1,21 @@
 """Messages and their triples from annotated text, an annotation sheet or the authors' layout."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from pvminer_fast.annotations.blocks import Blocks, in_blocks
 from pvminer_fast.annotations.codebook import Codebook, Direction, as_direction, is_blank
 from pvminer_fast.annotations.tables import Row, read_rows
 from pvminer_fast.annotations.triples import KEYS, Triple, locate, serialise
 from pvminer_fast.errors import UserError
 
 _LAYOUTS = "`text` with `annotations`; `text` with `Code`, `Sub-code` and `Span`; or `query` with `answer`"
-_DIRECTION_LINE = re.compile(r"^TO_PAT_YN: *([YN])\b", re.MULTILINE)
+_DIRECTION_LINE = re.compile(r"\nTO_PAT_YN: *([YN])\b")
 _PROBLEMS_SHOWN = 10
+MAX_TRIPLES = 1000  # of a message; matching and grouping compare each with every other
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,9 +24,13 @@ class Message:
     text: str  # empty in the authors' layout without `context`
     triples: tuple[Triple, ...] = ()
     direction: Direction | None = None
-    query: str = ""  # the whole prompt, where the file brings its own
+    query_blocks: Blocks = ()  # the whole prompt, where the file brings its own
     group: str = ""
     place: str = ""  # what an error calls it: its id, or else "row 14"
+
+    @property
+    def query(self) -> str:
+        return "".join(self.query_blocks)
 
     @property
     def wording(self) -> str:
@@ -38,7 +43,7 @@ class Message:
     def as_row(self) -> dict[str, Any]:
         """A row that reads back as this message."""
         row: dict[str, Any] = {"id": self.id, "TO_PAT_YN": self.direction, "group": self.group or None}
-        if self.query:
+        if self.query_blocks:
             return row | {"query": self.query, "context": self.text, "answer": serialise(self.triples)}
         return row | {"text": self.text, "annotations": [triple.as_json() for triple in self.triples]}
 
@@ -57,11 +62,12 @@ def messages_from(
     rows: Iterable[Row], codebook: Codebook | None, *, group_by: str | None = None, strict: bool = True
 ) -> list[Message]:
     messages: dict[object, Message] = {}
-    problems: list[tuple[Row, Triple, Direction | None]] = []
+    problems: list[str] = []
+    wrong_rows = 0
     key: object = None
     for row in rows:
         message = _read_row(row, group_by)
-        in_sheet = "Code" in row and "annotations" not in row and not message.query
+        in_sheet = "Code" in row and "annotations" not in row and not message.query_blocks
         if message.id or not in_sheet:
             key = message.id or len(messages)
         elif key not in messages or not _continues(messages[key], message, row):
@@ -74,16 +80,20 @@ def messages_from(
             raise row.error(f"`{column}` differs from an earlier row of the same message. Give each its own `id`.")
         if codebook:
             known = messages[key]
-            triples = [_tidy(triple, known.text, codebook) for triple in _read_triples(row, in_sheet)]
-            wrong = (triple for triple in triples if strict and not codebook.allows(triple, known.direction))
-            problems += [(row, triple, known.direction) for triple in islice(wrong, 1)]
+            triples = _read_triples(row, in_sheet)
+            if len(known.triples) + len(triples) > MAX_TRIPLES:
+                raise row.error(f"a message has more than {MAX_TRIPLES:,} triples. Split it.")
+            triples = [_tidy(triple, known.text, codebook) for triple in triples]
+            if strict and (wrong := [triple for triple in triples if not codebook.allows(triple, known.direction)]):
+                wrong_rows += 1
+                if wrong_rows <= _PROBLEMS_SHOWN:
+                    problems.append(str(row.error(codebook.problem(wrong[0], known.direction))))
             # Rows grouped by text may come from several equal messages, whose triples should not pile up.
-            new = (triple for triple in triples if row.text("id") or triple not in known.triples)
+            new = (triple for triple in triples if message.id or triple not in known.triples)
             messages[key] = replace(known, triples=(*known.triples, *new))
-    if codebook and problems:
-        shown = [str(row.error(codebook.problem(triple, to))) for row, triple, to in problems[:_PROBLEMS_SHOWN]]
-        more = [f"... and {len(problems) - len(shown)} more rows."] if len(problems) > len(shown) else []
-        raise UserError("\n".join(shown + more))
+    if problems:
+        more = [f"... and {wrong_rows - len(problems)} more rows."] if wrong_rows > len(problems) else []
+        raise UserError("\n".join(problems + more))
     return list(messages.values())
 
 
@@ -91,14 +101,14 @@ def _read_row(row: Row, group_by: str | None) -> Message:
     if "text" not in row and "query" not in row:
         raise row.error(f"no `text` or `query` column. Messages need {_LAYOUTS}.")
     query = "" if "text" in row and "answer" not in row else row.text("query")
-    stated = _DIRECTION_LINE.findall(query)
+    stated = _DIRECTION_LINE.findall("\n" + query)
     try:
         direction = as_direction(row.name("TO_PAT_YN") or (stated[-1] if stated else ""))
     except ValueError:
         raise row.error("`TO_PAT_YN` must be Y, N or blank.") from None
     text = row.text("context" if query and "context" in row else "text")
     group = row.name(group_by).casefold() if group_by else ""
-    return Message(row.name("id"), text, (), direction, query, group)
+    return Message(row.name("id"), text, (), direction, in_blocks(query), group)
 
 
 def _start(row: Row, message: Message, position: int, group_by: str | None) -> Message:
@@ -124,7 +134,7 @@ def _contradiction(first: Message, later: Message) -> str | None:
     return "data.group_by" if later.group not in ("", first.group) else None
 
 
-def _read_triples(row: Row, in_sheet: bool) -> Iterator[Triple]:
+def _read_triples(row: Row, in_sheet: bool) -> list[Triple]:
     if in_sheet:
         if "Span" not in row:
             raise row.error(f"no `Span` column. Messages need {_LAYOUTS}.")
@@ -138,11 +148,11 @@ def _read_triples(row: Row, in_sheet: bool) -> Iterator[Triple]:
         if not isinstance(listed, list):
             raise row.error(f"`{column}` must be a list of Code, Sub-code and Span. Write [] where there are none.")
         items = [row.inner(item, f"each entry of `{column}`") for item in listed]
-    for item in items:
-        triple = Triple(*(item.text(key).strip() for key in KEYS))
+    triples = [Triple(*(item.text(key).strip() for key in KEYS)) for item in items]
+    for triple in triples:
         if not triple.code or not triple.span:
             raise row.error(f"a triple has no `{'Span' if triple.code else 'Code'}`. Fill it in, or remove the triple.")
-        yield triple
+    return triples
 
 
 def _tidy(triple: Triple, text: str, codebook: Codebook) -> Triple:

@@ -7,8 +7,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.messages import Message
-from pvminer_fast.annotations.tables import DATA_FOLDER, read_text
+from pvminer_fast.annotations.tables import DATA_FOLDER
 from pvminer_fast.errors import UserError
+from pvminer_fast.text_files import read_text
 
 Chat = tuple[dict[str, str], ...]
 
@@ -28,12 +29,15 @@ class Prompter:
             self._template = environment.from_string(self.source)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"{self._name}, line {error.lineno}: {error.message} Mend the template.") from None
+        except (RecursionError, SyntaxError):  # Python's own limits, met in compiling it
+            raise UserError(f"{self._name} is nested too deeply. Mend the template.") from None
+        self._template.globals = dict(self._template.globals)  # every rendering copies them, slowly from a ChainMap
         # Plain values only: the sandbox would let a template call the codebook's methods.
         fields = codebook.model_dump() | {"has_directions": codebook.has_directions}
         self._fixed = {"labels": describe_labels(codebook), "codebook": fields}
         try:
             first, second = (self._render(Message("", text, direction="N")) for text in ("one", "two"))
-        except (jinja2.TemplateError, TypeError) as error:
+        except Exception as error:  # an expression can raise anything
             raise UserError(f"{self._name}: {error}. A template has text, direction, labels and codebook.") from None
         if first == second:
             raise UserError(f"{self._name} leaves out the message. Put {{{{ text }}}} at its end.")
@@ -44,7 +48,7 @@ class Prompter:
     def user_turn(self, message: Message) -> str:
         try:
             return message.query or self._render(message)
-        except (jinja2.TemplateError, TypeError):  # its reason can quote the message
+        except Exception:  # its reason can quote the message
             raise UserError(f"{self._name} fails on {message.place}. Mend the template.") from None
 
     def chat(self, message: Message) -> Chat:

@@ -3,29 +3,32 @@
 import csv
 import io
 import json
-import math
 import re
-import warnings
-import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-
 from pvminer_fast.errors import UserError
 from pvminer_fast.storage import check_version
+from pvminer_fast.text_files import read_text
 
 DATA_FOLDER = Path(__file__).with_name("data")
 FORMAT_VERSION = 1  # of the rows that we write: messages, pairs and predictions
-MAX_FILE_BYTES = 4 << 30
-MAX_WORKBOOK_BYTES = 256 << 20  # unpacked; a workbook takes many times that in memory
+MAX_FILE_BYTES = 16 << 30  # unpacked
+MAX_WHOLE_BYTES = 4 << 30  # of CSV and JSON, which are decoded in one piece
+STREAM_BYTES = 128 << 20  # a larger JSON Lines file is read a line at a time
+MAX_ROW_BYTES = 16 << 20
+MAX_ROWS = 10_000_000
 MAX_CELL_CHARACTERS = 1_000_000
 _MAX_TITLE_ROWS = 50
 _KEY_COLUMNS = {"text", "query", "prompt", "chosen", "output"}  # each layout has one of these
+_VALUE_START = re.compile(r"[^\s\ufeff]")  # files joined with `cat` have a byte-order mark at each joint
+_DECODER = json.JSONDecoder()
 
 Records = Iterator[tuple[int, Any]]
 
@@ -72,13 +75,16 @@ class Row:
         text = "" if value is None else str(value)
         if len(text) > MAX_CELL_CHARACTERS:
             raise self.error(f"`{column}` has more than {MAX_CELL_CHARACTERS:,} characters. Shorten or split it.")
-        if not text.isascii() and re.search(r"[\ud800-\udfff]", text):
-            raise self.error(f"`{column}` holds half of a character, such as a cut emoji. Remove it.")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise self.error(f"`{column}` holds half of a character, such as a cut emoji. Remove it.") from None
         return text
 
     def name(self, column: str) -> str:
         """The cell as an id or a group: trimmed, and without the `.0` that pandas gives a whole number."""
-        return re.sub(r"^(\d+)\.0$", r"\1", self.text(column).strip())
+        name = self.text(column).strip()
+        return name[:-2] if name.endswith(".0") and name[:-2].isdecimal() else name
 
     def parsed(self, column: str) -> Any:
         """The cell's value, read as JSON where it is a string."""
@@ -95,20 +101,6 @@ def resolve(path: str | Path) -> Path:
     return DATA_FOLDER / "sample.jsonl" if str(path) == "sample" else Path(path).expanduser()
 
 
-def read_text(path: Path) -> str:
-    encodings = ["utf_8", "utf_16", "cp1252"]
-    try:
-        found = charset_normalizer.from_bytes(
-            path.read_bytes(), threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
-        )
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}. Check the path.") from None
-    if not found:
-        raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    # The first encoding that fits, not the library's likeliest: it takes UTF-8 with a few symbols for Windows-1252.
-    return str(min(found, key=lambda match: min(map(encodings.index, match.could_be_from_charset))))
-
-
 def read_rows(source: str | Path) -> Iterator[Row]:
     """Every row that is not empty. There is at least one."""
     path = resolve(source)
@@ -117,32 +109,62 @@ def read_rows(source: str | Path) -> Iterator[Row]:
     reader = _dataset if path.is_dir() else _READERS.get(path.suffix.lower())
     if reader is None:
         raise UserError(f"{path}: unknown file type. Use {', '.join(_READERS)} or a folder saved by `datasets`.")
-    if path.stat().st_size > MAX_FILE_BYTES:
+    if sum(file.stat().st_size for file in (path.rglob("*.arrow") if path.is_dir() else [path])) > MAX_FILE_BYTES:
         raise UserError(f"{path} is larger than {MAX_FILE_BYTES >> 30} GiB. Split it.")
     empty = True
     for number, record in reader(path):
         row = Row(path, number, {}).inner(record, "a row")
+        if number > MAX_ROWS:
+            raise _too_many_rows(path)
         if any(cell is not None and cell != "" for cell in row.cells.values()):
-            if isinstance(version := row["format_version"], int):
-                check_version(path, version, FORMAT_VERSION)
+            if version := re.fullmatch(r"\d{1,9}", row.name("format_version")):
+                check_version(path, int(version[0]), FORMAT_VERSION)
             empty = False
             yield row
     if empty:
         raise UserError(f"{path} has no rows.")
 
 
+def _too_many_rows(path: Path) -> UserError:
+    return UserError(f"{path}, row {MAX_ROWS + 1}: a file may have {MAX_ROWS:,} rows. Split it.")
+
+
+def _row_too_long(path: Path, number: int) -> UserError:
+    return UserError(f"{path}, row {number}: longer than {MAX_ROW_BYTES >> 20} MiB. Shorten or split it.")
+
+
 def _json(path: Path) -> Records:
     """One list of rows, or rows one after another; files of either kind go by either name."""
-    text, decoder, start = read_text(path), json.JSONDecoder(), re.compile(r"\S")
+    return _json_values(path, read_text(path, MAX_WHOLE_BYTES), 1)
+
+
+def _json_lines(path: Path) -> Records:
+    if path.stat().st_size <= STREAM_BYTES:
+        yield from _json(path)
+        return
+    with path.open("rb", buffering=1 << 20) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), b""), 1):
+            if len(line) > MAX_ROW_BYTES:
+                raise _row_too_long(path, number)
+            try:
+                text = line.decode()
+            except UnicodeDecodeError:
+                problem = f"a JSON Lines file over {STREAM_BYTES >> 20} MiB must be UTF-8. Save it so"
+                raise UserError(f"{path}, row {number}: {problem}.") from None
+            yield from _json_values(path, text, number)
+
+
+def _json_values(path: Path, text: str, line: int) -> Records:
     end = counted = 0
-    line = 1
-    while found := start.search(text, end):
+    while found := _VALUE_START.search(text, end):
         line += text.count("\n", counted, found.start())
         counted = found.start()
         try:
-            value, end = decoder.raw_decode(text, counted)
+            value, end = _DECODER.raw_decode(text, counted)
         except json.JSONDecodeError as error:
-            raise UserError(f"{path}, row {line}: not valid JSON ({error}). Mend it.") from None
+            inside = line + text.count("\n", counted, error.pos)
+            place = f"{error.msg.removesuffix(' at')} at line {inside}, column {error.colno}"
+            raise UserError(f"{path}, row {line}: not valid JSON ({place}). Mend it.") from None
         except (RecursionError, ValueError):
             raise UserError(f"{path}, row {line}: nested too deeply, or a number is too long. Mend it.") from None
         yield from enumerate(value, 1) if isinstance(value, list) else [(line, value)]
@@ -156,14 +178,13 @@ def _no_header(path: Path) -> UserError:
     return UserError(f"{path} has no header with a `text`, `query`, `prompt` or `output` column. Name the columns.")
 
 
-def _grid(path: Path, lines: Iterable[Sequence[Any]]) -> Records:
+def _grid(path: Path, numbered: Iterator[tuple[int, Sequence[Any]]]) -> Records:
     """The rows under the header, which titles may precede."""
-    numbered = enumerate(lines, 1)
     header = next((cells for _, cells in islice(numbered, _MAX_TITLE_ROWS) if _is_header(cells)), None)
     if header is None:
         raise _no_header(path)
     names = [fold(str(cell or "")) for cell in header]
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise UserError(f"{path}: two columns are named `{twice[0]}`. Rename or remove one.")
     for number, cells in numbered:
         if any(str(cell).strip() for cell in cells[len(names) :]):
@@ -174,7 +195,7 @@ def _grid(path: Path, lines: Iterable[Sequence[Any]]) -> Records:
 
 
 def _csv(path: Path) -> Records:
-    stream = io.StringIO(read_text(path), newline=None)
+    stream = io.StringIO(read_text(path, MAX_WHOLE_BYTES), newline=None)
     top = list(islice(stream, _MAX_TITLE_ROWS))
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     stream.seek(0)
@@ -184,7 +205,7 @@ def _csv(path: Path) -> Records:
         raise _no_header(path)
     reader = csv.reader(stream, delimiter=max(headers[:4], key=lambda header: header[0])[1], strict=True)
     try:
-        yield from _grid(path, reader)
+        yield from _grid(path, enumerate(reader, 1))
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: {error}. Look for a quote that is never closed.") from None
 
@@ -193,64 +214,77 @@ def _cut(line: str, mark: str) -> list[str]:
     return [cell.strip('" \n') for cell in line.split(mark)]
 
 
-def _xlsx(path: Path) -> Records:
-    import openpyxl
-    from openpyxl.utils.escape import unescape
-
+@contextmanager
+def _refusing_damage(path: Path, remedy: str) -> Iterator[None]:
+    """The libraries of binary formats raise errors of every type on a damaged file, and some quote its contents."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(item.file_size for item in archive.infolist()) > MAX_WORKBOOK_BYTES:
-                raise UserError(f"{path} unpacks to more than {MAX_WORKBOOK_BYTES >> 20} MiB. Save it as CSV.")
-        with warnings.catch_warnings(action="ignore"):  # about styles and drop-down lists, which we do not read
-            book = openpyxl.load_workbook(path, data_only=True)
-    except (zipfile.BadZipFile, KeyError, OSError, SyntaxError, ValueError):
-        raise UserError(f"{path} cannot be opened as a workbook. Save it as .xlsx without a password.") from None
-    sheets = [
-        sheet
-        for sheet in book.worksheets
-        if sheet.sheet_state == "visible" and any(map(_is_header, islice(sheet.values, _MAX_TITLE_ROWS)))
-    ]
-    if not sheets:
-        raise _no_header(path)
-    if len(sheets) > 1:
-        raise UserError(f"{path} has {len(sheets)} sheets of data. Keep one in each workbook, or hide the others.")
-    lines = [
-        [unescape(cell).replace("\r\n", "\n") if isinstance(cell, str) else cell for cell in cells]
-        for cells in sheets[0].values
-    ]
-    for merged in sheets[0].merged_cells.ranges:
-        for cells in lines[merged.min_row : merged.max_row]:
-            cells[merged.min_col - 1] = lines[merged.min_row - 1][merged.min_col - 1]
-    yield from _grid(path, lines)
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception:
+        raise UserError(f"{path} cannot be opened as {remedy}.") from None
+
+
+def _xlsx(path: Path) -> Records:
+    from pvminer_fast.annotations.workbooks import filled_rows, visible_sheets
+
+    with _refusing_damage(path, "a workbook. Save it as .xlsx without a password"), visible_sheets(path) as sheets:
+        tops = ((sheet, sheet.iter_rows(max_row=_MAX_TITLE_ROWS, values_only=True)) for sheet in sheets)
+        found = [(sheet, header) for sheet, top in tops if (header := next(filter(_is_header, top), None))]
+        if not found:
+            raise _no_header(path)
+        if len(found) > 1:
+            raise UserError(f"{path} has {len(found)} sheets of data. Keep one in each workbook, or hide the others.")
+        ((sheet, header),) = found
+        width = max(column for column, name in enumerate(header, 1) if name is not None)
+        records = list(_grid(path, filled_rows(path, sheet, width)))
+    yield from records
 
 
 def _parquet(path: Path) -> Records:
     import pyarrow.parquet
 
-    try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
-    except (pyarrow.ArrowException, OSError):
-        raise UserError(f"{path} cannot be opened as Parquet. Write it again.") from None
+    with _refusing_damage(path, "Parquet. Write it again"):
+        file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+        if file.metadata.num_rows > MAX_ROWS:
+            raise _too_many_rows(path)
+        # Repeated values are stored once, so the file's own figures are only a floor. Measure before keeping anything.
+        rows = size = 0
+        for batch in _batches(path, file):
+            rows, size = rows + len(batch), size + batch.nbytes
+            if size > MAX_FILE_BYTES:
+                raise UserError(f"{path}, row {rows}: unpacks to more than {MAX_FILE_BYTES >> 30} GiB. Split the file.")
+        yield from enumerate((row for batch in _batches(path, file) for row in batch.to_pylist()), 1)
+
+
+def _batches(path: Path, file: Any) -> Iterator[Any]:
+    """A Parquet file's rows, as many at once as stay small even if each repeats its group's largest value."""
+    first = 1
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        columns = [group.column(column) for column in range(group.num_columns)]
+        size = sum(column.total_uncompressed_size + 8 * column.num_values for column in columns)
+        if size > MAX_ROW_BYTES * max(1, group.num_rows):
+            raise _row_too_long(path, first)
+        yield from file.iter_batches(max(4, min(1024, (128 << 20) // (size + 1))), [index], use_threads=False)
+        first += group.num_rows
 
 
 def _dataset(path: Path) -> Records:
     import datasets
 
-    try:
+    with _refusing_damage(path, "a folder saved by `datasets`. Name a file in it, or save it again"):
         saved = datasets.load_from_disk(str(path))
-    except FileNotFoundError:
-        raise UserError(f"{path} is a folder, but not one saved by `datasets`. Name a file in it.") from None
-    if isinstance(saved, datasets.DatasetDict):
-        if len(saved) > 1:
-            raise UserError(f"{path} holds several splits. Name one, such as {path / next(iter(saved))}.")
-        (saved,) = saved.values()
-    yield from enumerate(saved.with_format(None), 1)
+        if isinstance(saved, datasets.DatasetDict):
+            if len(saved) > 1:
+                raise UserError(f"{path} holds several splits. Name one, such as {path / next(iter(saved))}.")
+            (saved,) = saved.values()
+        yield from enumerate(saved.with_format(None), 1)
 
 
 _READERS: dict[str, Callable[[Path], Records]] = {
-    ".jsonl": _json,
-    ".ndjson": _json,
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
     ".json": _json,
     ".csv": _csv,
     ".tsv": _csv,

@@ -10,10 +10,14 @@ NO_SUB_CODE = "None"
 KEYS = ("Code", "Sub-code", "Span")
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
-# An object with no other inside it. A quote must follow the brace, so that braces in prose start no search.
-_FLAT_OBJECT = re.compile(rf'\{{\s*+{_STRING}(?:[^{{}}"]|{_STRING})*+\}}', re.DOTALL)
+# An object with no other inside it. A quote must follow the brace, so that braces in prose start no search, and a
+# backslash outside a string ends one, so that the time stays linear.
+_FLAT_OBJECT = re.compile(rf'\{{\s*+{_STRING}(?:[^{{}}"\\]|{_STRING})*+\}}', re.DOTALL)
 _LOOKALIKES = ("'\u2018\u2019\u02bc", '"\u201c\u201d\u201e', "-\u2010\u2011\u2013\u2014\u2212")
-_ANY_LOOKALIKE = {character: f"[{group}]" for group in _LOOKALIKES for character in group}
+_PLAIN = str.maketrans({character: group[0] for group in _LOOKALIKES for character in group})
+_CASELESS = str.maketrans(
+    "\u0130\u03a3\u03c2", "i\u03c3\u03c3"
+)  # the letters that `lower` lengthens or takes by context
 
 
 class Triple(NamedTuple):
@@ -67,7 +71,11 @@ def locate(span: str, text: str) -> tuple[int, int] | None:
     for form in (span, unicodedata.normalize("NFC", span), unicodedata.normalize("NFD", span)):
         if (start := text.find(form)) >= 0:
             return start, start + len(form)
-    words = ("".join(_ANY_LOOKALIKE.get(letter) or re.escape(letter) for letter in word) for word in span.split())
-    pattern = r"\s+".join(words)
-    found = re.search(pattern, text) or re.search(pattern, text, re.IGNORECASE)
-    return found.span() if found else None
+    wanted, plain = (" ".join(one.translate(_PLAIN).split()) for one in (span, text))
+    if (start := plain.find(wanted)) < 0:
+        start = plain.translate(_CASELESS).lower().find(wanted.translate(_CASELESS).lower())
+    if start < 0:
+        return None
+    # `plain` has one character for each of a word's in `text`, and one for the white space after it.
+    places = [place for word in re.finditer(r"\S+", text) for place in range(word.start(), word.end() + 1)]
+    return places[start], places[start + len(wanted) - 1] + 1

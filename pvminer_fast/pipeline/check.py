@@ -1,5 +1,7 @@
 """What is in a config's data, and what is amiss with it. No weights are loaded."""
 
+import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -9,6 +11,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from pvminer_fast.annotations.blocks import in_blocks
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.examples import holds_pairs, read_examples
 from pvminer_fast.annotations.messages import Message, read_messages
@@ -18,6 +21,10 @@ from pvminer_fast.batching.dataset import load_examples
 from pvminer_fast.batching.steps import token_saving
 from pvminer_fast.batching.tokens import ChatTokenizer, TokenizedExample
 from pvminer_fast.config import Config
+from pvminer_fast.storage import check_version
+
+# Accents, symbols, typographic marks and emoji in UTF-8 as Windows-1252 shows them, and the mark of a lost character.
+_GARBLED = re.compile("[\u00c2\u00c3][\u00a0-\u00bf]|\u00e2\u20ac|\u00f0\u0178|\ufffd")
 
 
 class Lengths(BaseModel):
@@ -47,6 +54,12 @@ class Findings(BaseModel):
     tokens_computed: float
     warnings: list[str]
 
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        stored = json.loads(path.read_bytes())
+        check_version(path, stored["format_version"], FORMAT_VERSION)
+        return cls.model_validate(stored)
+
 
 def check(config: Config, ranks: int = 1) -> Findings:
     """Read and tokenise the data as training would. What would stop training raises the same UserError here."""
@@ -63,7 +76,7 @@ def check(config: Config, ranks: int = 1) -> Findings:
         ranks=ranks,
         tokens_pairwise=saving.pairwise,
         tokens_computed=saving.computed,
-        warnings=[*_overlaps(messages), *_oddities(splits, config)],
+        warnings=[*_overlaps(messages), *_garbled(messages), *_oddities(splits, config)],
     )
 
 
@@ -71,7 +84,7 @@ def _read(path: Path, config: Config, codebook: Codebook) -> list[Message]:
     if not holds_pairs(next(read_rows(path))):
         return read_messages(path, codebook, group_by=config.data.group_by)
     return [
-        Message(one.id, "", parse_output(one.chosen).triples, query=one.prompt[-1]["content"], place=one.id)
+        Message(one.id, "", parse_output(one.chosen).triples, None, in_blocks(one.prompt[-1]["content"]), place=one.id)
         for one in read_examples(path, config)
     ]
 
@@ -99,9 +112,15 @@ def _describe(messages: list[Message], examples: list[TokenizedExample], codeboo
 def _overlaps(messages: dict[str, list[Message]]) -> Iterator[str]:
     for first, second in combinations(messages, 2):
         for field, problem in (("wording", "also stand in"), ("group", "share a data.group_by value with")):
-            seen = {getattr(message, field) for message in messages[first]} - {""}
-            if shared := [message.place for message in messages[second] if getattr(message, field) in seen]:
+            seen = {hash(getattr(message, field)) for message in messages[first]} - {hash("")}  # prompts can be long
+            if shared := [message.place for message in messages[second] if hash(getattr(message, field)) in seen]:
                 yield f"{len(shared)} message(s) of {second} {problem} {first}: {_some(shared)}."
+
+
+def _garbled(messages: dict[str, list[Message]]) -> Iterator[str]:
+    for name, own in messages.items():
+        if found := [message.place for message in own if _GARBLED.search(message.text or message.query)]:
+            yield f"{len(found)} message(s) of {name} seem garbled by a wrong encoding: {_some(found)}."
 
 
 def _oddities(splits: dict[str, SplitFindings], config: Config) -> Iterator[str]:

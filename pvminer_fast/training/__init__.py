@@ -9,7 +9,8 @@ from pvminer_fast.config import Config
 def train(config: Config) -> Path:
     """Train, or resume, as `config` says, and return the folder of the adapter or model. Call it on every rank."""
     # Micro-batches differ in length, which would fragment fixed segments.
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # the user's, which the older name would override
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
     # The slow imports wait, so that a mistake in the data is reported first.
     from pvminer_fast.annotations.examples import read_examples

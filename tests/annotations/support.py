@@ -1,6 +1,10 @@
+import csv
+import io
 import json
+import zipfile
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 SHARED = Path(__file__).parents[3] / "shared"
@@ -18,6 +22,32 @@ def answer(*triples):
 
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_csv(path, lines, encoding="utf-8", delimiter=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(lines)
+    path.write_bytes(text.getvalue().encode(encoding))
+    return path
+
+
+def workbook(lines):
+    book = openpyxl.Workbook()
+    for line in lines:
+        book.active.append(line)
+    return book
+
+
+def edit_sheet(path, old, new):
+    """Change the XML of a saved workbook's first sheet."""
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    sheet = "xl/worksheets/sheet1.xml"
+    assert old in parts[sheet]
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in (parts | {sheet: parts[sheet].replace(old, new)}).items():
+            archive.writestr(name, content)
     return path
 
 

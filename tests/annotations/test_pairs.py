@@ -106,7 +106,7 @@ def test_an_extra_code_is_drawn_as_often_as_it_was_wrongly_given():
 
 def test_an_extra_span_never_comes_from_the_instruction():
     gold = (Triple("SDOH", "EconomicStability", "no money"),)
-    message = Message("1", "", gold, query="A long instruction. Message: I have no money")
+    message = Message("1", "", gold, query_blocks=("A long instruction. Message: I have no money",))
     for seed in range(20):
         assert {one[2] for one in triples(PairBuilder(BOOK, seed=seed).rejected(message)["extra"])} == {"no money"}
 

@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -8,7 +9,7 @@ from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.config import load_config
 from pvminer_fast.errors import UserError
-from tests.annotations.support import write_jsonl
+from tests.annotations.support import write_csv, write_jsonl
 
 BOOK = Codebook.load("pv-miner")
 
@@ -32,7 +33,9 @@ def test_short_forms_of_a_codebook(tmp_path):
     ("text", "cause"),
     [
         ("codes: {A: {subcodes: [x]}}", "Did you mean `sub_codes`"),
-        ("codes: {A: {sub_codes: [yes, no]}}", "in quotes"),
+        ("codes: {null: a}", "in quotes"),
+        ("codes: {A: {sub_codes: [x, [y]]}}", "no list inside"),
+        ("{version: 2, labels: {}}", "format version 2"),
         ("codes: {A: {direction: both}}", "Y or N"),
         ("codes: {Sub code: a, sub_code: b}", "differ only in case"),
         ("codes: {}", "at least 1"),
@@ -42,6 +45,13 @@ def test_short_forms_of_a_codebook(tmp_path):
 def test_a_bad_codebook_is_refused(tmp_path, text, cause):
     with pytest.raises(UserError, match=cause):
         load(tmp_path, text)
+
+
+def test_names_stay_as_they_were_typed(tmp_path):
+    names = ["Yes", "No", "off", "1.10", "1.1", "010", "8", "1_0", "12:30", "2027-01-02", "="]
+    assert load(tmp_path, "codes:\n  A:\n    sub_codes:" + "".join(f"\n    - {one}" for one in names)).sub_codes == (
+        *names,
+    )
 
 
 def test_the_prompt_names_every_label_and_puts_what_varies_last():
@@ -67,6 +77,8 @@ def test_a_template_is_a_file_or_its_own_text(tmp_path):
         ("{{ text", "line 1"),
         ("{{ text.__class__.__mro__ }}", "unsafe"),
         ("{{ codebook.load('pv-miner') }}{{ text }}", "no attribute 'load'"),
+        ("{{ 1 / 0 }}{{ text }}", "division by zero"),
+        ("{{ " + "(" * 999, "nested too deeply"),
         ("absent.jinja", "No such file"),
     ],
 )
@@ -80,7 +92,7 @@ def test_pairs_with_one_prompt_and_chosen_answer_form_an_example_and_stay_as_wri
     rows = [
         {"prompt": "q", "chosen": chosen["content"], "rejected": "one "},
         {"prompt": "other", "chosen": "x", "rejected": "y", "id": 5},
-        {"prompt": [user], "chosen": [chosen], "rejected": [{"content": "two", "role": "assistant"}]},
+        {"prompt": [user], "chosen": [chosen], "rejected": [{"content": "two", "role": "Assistant "}]},
         {"chosen": [user, chosen], "rejected": [user, {"role": "assistant", "content": "three"}]},
     ]
     first, second = examples(write_jsonl(tmp_path / "a.jsonl", rows), "data.system=Be brief.")
@@ -96,6 +108,13 @@ def test_pairs_with_one_prompt_and_chosen_answer_form_an_example_and_stay_as_wri
 def test_a_bad_pair_is_refused(tmp_path, change, cause):
     with pytest.raises(UserError, match=f"row 1: .*{cause}"):
         examples(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "q", "chosen": "a", "rejected": "b"} | change]))
+
+
+@pytest.mark.parametrize("spelt", [str, json.dumps])
+def test_turns_flattened_into_a_spreadsheet_are_not_trained_as_text(tmp_path, spelt):
+    lines = [["prompt", "chosen", "rejected"], [spelt([{"role": "user", "content": "q"}]), "a", "b"]]
+    with pytest.raises(UserError, match="row 2: `prompt` holds a list of turns as text"):
+        examples(write_csv(tmp_path / "a.csv", lines))
 
 
 def test_annotated_messages_get_rejected_answers_only_for_preference_training():

@@ -1,15 +1,17 @@
-import csv
-import io
 import json
+import tracemalloc
+from unittest import mock
 
-import openpyxl
 import pytest
 
+from pvminer_fast import text_files
 from pvminer_fast.annotations import tables
 from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.annotations.examples import read_examples
 from pvminer_fast.annotations.messages import read_messages
+from pvminer_fast.config import load_config
 from pvminer_fast.errors import UserError
-from tests.annotations.support import MARKER, answer, triple, write_jsonl
+from tests.annotations.support import MARKER, answer, edit_sheet, triple, workbook, write_csv, write_jsonl
 
 BOOK = Codebook.load("pv-miner")
 TEXT = 'Hi; I can\u2019t pay, the caf\u00e9 "closed".\nSorry'
@@ -31,20 +33,6 @@ UNTIDY = [
 
 def read(path, **options):
     return [(one.id, one.text, one.triples, one.direction) for one in read_messages(path, BOOK, **options)]
-
-
-def write_csv(path, lines, encoding="utf-8", delimiter=","):
-    text = io.StringIO()
-    csv.writer(text, delimiter=delimiter).writerows(lines)
-    path.write_bytes(text.getvalue().encode(encoding))
-    return path
-
-
-def workbook(lines):
-    book = openpyxl.Workbook()
-    for line in lines:
-        book.active.append(line)
-    return book
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -91,6 +79,20 @@ def test_the_authors_layout_keeps_its_prompt_and_direction(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"id": 7, "query": query, "answer": answer(*TRIPLES), "context": TEXT}])
     assert read(path) == CLEAN[:1]
     assert read_messages(path, BOOK)[0].query == query
+
+
+@pytest.mark.parametrize("column", ["prompt", "query"])
+def test_an_instruction_is_not_held_again_for_each_row(tmp_path, monkeypatch, column):
+    monkeypatch.setattr(tables, "STREAM_BYTES", 0)
+    instruction, config = " ".join(map(str, range(10_000))), load_config("demo")
+    rest = {"chosen": "a", "rejected": "b"} if column == "prompt" else {"answer": answer()}
+    path = write_jsonl(tmp_path / "a.jsonl", [{column: f"{instruction} {row}", **rest} for row in range(200)])
+    tracemalloc.start()
+    examples = read_examples(path, config)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < path.stat().st_size / 3
+    assert [one.prompt[0]["content"] for one in examples] == [f"{instruction} {row}" for row in range(200)]
 
 
 @pytest.mark.parametrize(
@@ -149,23 +151,40 @@ def test_a_bad_row_is_named_and_never_quoted(tmp_path, change, cause):
         ("a.csv", f"text,Code,Span\n{MARKER},,\n,SocioEmotionalBehaviour,Sorry", "row 3: `text` is blank"),
         ("a.xlsx", MARKER, "cannot be opened"),
         ("a.parquet", MARKER, "cannot be opened"),
+        ("a.csv", "text,format_version\na,2.0", "format version 2"),
+        ("a.csv", "text\n\udc81", "not text in UTF-8"),
         ("a.xls", MARKER, "unknown file type"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, cause):
-    (tmp_path / name).write_text(content)
+    (tmp_path / name).write_text(content, errors="surrogateescape")
     with pytest.raises(UserError, match=cause) as caught:
         read(tmp_path / name)
     assert "Zebulon" not in str(caught.value)
 
 
-@pytest.mark.parametrize("limit", ["MAX_FILE_BYTES", "MAX_WORKBOOK_BYTES"])
-def test_a_file_past_a_size_limit_is_refused(tmp_path, monkeypatch, limit):
+def test_only_windows_1252_is_announced_as_any_bytes_can_pass_for_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "log", log := mock.Mock())
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1252"):
+        assert read(write_csv(tmp_path / f"{encoding}.csv", SHEET, encoding)) == CLEAN
+    assert [call.args[1] for call in log.warning.call_args_list] == [str(tmp_path / "cp1252.csv")]
+
+
+def test_a_large_file_is_streamed_to_the_same_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "STREAM_BYTES", 0)
+    lines = [json.dumps(row, ensure_ascii=False) + "\r\n\r\n" for row in ROWS]
+    (path := tmp_path / "a.jsonl").write_bytes(b"".join(line.encode("utf-8-sig") for line in lines))
+    assert read(path) == CLEAN
+    assert [row.number for row in tables.read_rows(path)] == [1, 3]
+    path.write_bytes("".join(reversed(lines)).encode("cp1252"))
+    with pytest.raises(UserError, match=r"row 3: .*must be UTF-8"):
+        read(path)
+
+
+def test_a_workbook_that_understates_its_size_is_read_whole(tmp_path):
     workbook(SHEET).save(tmp_path / "a.xlsx")
-    monkeypatch.setattr(tables, limit, 1000)
-    with pytest.raises(UserError, match=r"than 0 [GM]iB"):
-        read(tmp_path / "a.xlsx")
+    assert read(edit_sheet(tmp_path / "a.xlsx", b'ref="A1:F4"', b'ref="A1:D2"')) == CLEAN
 
 
 def test_two_sheets_of_data_are_ambiguous(tmp_path):

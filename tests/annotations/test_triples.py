@@ -36,7 +36,11 @@ def test_any_output_can_be_read(pieces):
     assert all(isinstance(value, str) for found in parse_output("".join(pieces)).triples for value in found)
 
 
-@pytest.mark.parametrize("output", ["[" * 100_000, '{"a' * 100_000, "9" * 10_000, '{"results": 3}', '{"results": [1]}'])
+@pytest.mark.parametrize(
+    "output",
+    ["[" * 100_000, '{"a' * 100_000, '\\"{""' * 200_000, "9" * 10_000, '{"results": 3}', '{"results": [1]}'],
+    ids=range(6),
+)
 def test_hostile_output_is_invalid_and_empty(output):
     assert parse_output(output) == ((), False)
 
@@ -53,6 +57,10 @@ def test_a_fenced_answer_with_reordered_keys_is_read_but_not_valid():
 def test_a_retyped_span_is_found(span, found):
     text = "I can\u2019t pay\nthe bill (a caf\u00e9)"
     assert text[slice(*locate(span, text))] == found
+
+
+def test_a_span_is_found_after_letters_that_change_length_with_their_case():
+    assert locate("\u03bf\u03c2 X", " \u0130\u0130  \u039f\u03a3\u00a0 x ") == (5, 10)
 
 
 def test_the_verbatim_place_wins_and_an_absent_span_has_none():

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from pvminer_fast.config import load_config
 from pvminer_fast.errors import UserError
@@ -37,5 +37,12 @@ def test_version_1_resumes_from_its_checkpoint_and_cache(stored, monkeypatch):
 def test_a_newer_version_is_refused(stored, name):
     path = stored.output_dir / name
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    with pytest.raises(UserError, match="format version 2"):
+        train(stored)
+
+
+def test_a_newer_reference_cache_is_refused(stored):
+    (path,) = stored.output_dir.glob("reference/*/*.safetensors")
+    save_file({key: value.clone() for key, value in load_file(path).items()}, path, {"version": "2"})
     with pytest.raises(UserError, match="format version 2"):
         train(stored)
