@@ -85,7 +85,8 @@ def cpu_cases() -> list[Case]:
         _peer("trl", model, 530, MAIN_WORKLOADS[:1]),
         replace(_peer("trl", model, 240, MAIN_WORKLOADS[1:]), name=f"trl/{model}/no-instruction"),
         _ours("ablation", 30, model, [("pv-miner", "dpo")], 2),
-        Case("profile", ".profiling:profiles", 30, {"runs": [("narrow", "tiny-chat")]}),
+        Case("loop", ".loop:loop", 60, {"model": "narrow", "workload": "tiny-chat"}),
+        Case("flops", ".flops:flops", 45, {"model": model, "workloads": MAIN_WORKLOADS}),
         Case("memory/one-rank", target, 240, {"runs": counted}),
         Case("memory/eight-ranks", target, 40, {"runs": sharded, "count": 8}),
     ]

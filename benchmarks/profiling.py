@@ -28,7 +28,7 @@ def _largest(events: Sequence[Any], measure: str) -> list[dict[str, Any]]:
     ]
 
 
-def _summarise(events: Sequence[Any]) -> dict[str, Any]:
+def summarise(events: Sequence[Any]) -> dict[str, Any]:
     """The profiler slows the host, but not the kernels."""
     kernels = [event for event in events if event.device_type == DeviceType.CUDA and not event.is_user_annotation]
     on_host = [event for event in events if event.device_type == DeviceType.CPU]
@@ -55,7 +55,7 @@ def _profile(recorder: Recorder, model: str, workload: str) -> None:
         row.seconds = device.time_calls(lambda: trainer.step(step), repeats=2)
         with profile(activities=activities) as profiler:
             trainer.step(step)
-        row.values = _summarise(profiler.events())
+        row.values = summarise(profiler.events())
 
 
 def profiles(recorder: Recorder, runs: Sequence[tuple[str, str]]) -> None:

@@ -1,5 +1,5 @@
 # One GPU. With more, give each at least 8 examples a step: every rank computes the instruction itself.
-#   deepspeed --num_gpus 1 pvminer_fast/train.py --config configs/llama-3.1-8b.yaml model=SFT_ADAPTER data.train=PAIRS
+#   pvminer-fast train --config configs/llama-3.1-8b.yaml model=SFT_ADAPTER data.train=PAIRS
 model: meta-llama/Llama-3.1-8B-Instruct
 output_dir: runs/llama-3.1-8b
 data:

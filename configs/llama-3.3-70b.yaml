@@ -1,5 +1,5 @@
 # Eight 80 GB GPUs, with 8 examples a step for each: every rank computes the instruction itself.
-#   deepspeed --num_gpus 8 pvminer_fast/train.py --config configs/llama-3.3-70b.yaml model=SFT_ADAPTER data.train=PAIRS
+#   deepspeed pvminer_fast/train.py --config configs/llama-3.3-70b.yaml model=SFT_ADAPTER data.train=PAIRS
 model: meta-llama/Llama-3.3-70B-Instruct
 output_dir: runs/llama-3.3-70b
 data:
@@ -14,4 +14,4 @@ training:
   warmup_ratio: 0.1
   precision: bf16
   save_every: 10
-launcher: deepspeed --num_gpus 8
+launcher: deepspeed

@@ -1,5 +1,5 @@
 # One GPU. With more, give each at least 8 examples a step: every rank computes the instruction itself.
-#   deepspeed --num_gpus 1 pvminer_fast/train.py --config configs/qwen2.5-1.5b.yaml model=SFT_ADAPTER data.train=PAIRS
+#   pvminer-fast train --config configs/qwen2.5-1.5b.yaml model=SFT_ADAPTER data.train=PAIRS
 model: Qwen/Qwen2.5-1.5B-Instruct
 output_dir: runs/qwen2.5-1.5b
 data:

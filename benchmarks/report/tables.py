@@ -197,6 +197,28 @@ def _profiles(rows: Rows) -> Iterator[Line]:
         yield job_of(row) | line | (on_gpu if found["kernels"] else {})
 
 
+def _loops(rows: Rows) -> Iterator[Line]:
+    for row in _ok(rows, "loop"):
+        yield {
+            "Loop": row.settings["side"],
+            "Micro-batches": str(row.settings["micro_batches"]),
+            "Host time, ms": figure(1e3 * row.median),
+            "Operator calls": f"{row.values['operator_calls']:,}",
+            "Waits": str(row.values["waits"]),
+        }
+
+
+def _flops(rows: Rows) -> Iterator[Line]:
+    for row in _ok(rows, "flops"):
+        found = row.values
+        yield job_of(row) | {
+            "Needed, GFLOP": figure(found["needed"] / 1e9),
+            "Executed": f"{found['executed'] / found['needed'] - 1:+.1%}",
+            "Vocabulary products": figure(found["vocabulary_products"]),
+            "Micro-batches": str(found["micro_batches"]),
+        }
+
+
 def _kernels(rows: Rows) -> Iterator[Line]:
     for row in _ok(rows, "profile"):
         for kernel in row.values["kernels"][:8]:
@@ -244,6 +266,13 @@ _TABLES: list[tuple[str, Callable[[Rows], Iterator[Line]], str]] = [
     ("A whole job", _jobs, "Three epochs through `deepspeed`. A peer's figure is its steps and reference pass alone."),
     ("Profile", _profiles, "One step."),
     ("Largest kernels", _kernels, "Shares of the GPU's busy time in that step."),
+    (
+        "The cost of the loop",
+        _loops,
+        "One step of the 1.5B model's depth with next to no width. Stock is transformers and PEFT under ZeRO-3's "
+        "defaults. Sharded is ours with ZeRO-3 holding the frozen weights. Waits are where a GPU would stop the host.",
+    ),
+    ("FLOPs", _flops, "Executed is PyTorch's count over what the tree needs. Vocabulary products are for each row."),
     ("Did not finish", _unfinished, ""),
 ]
 

@@ -32,12 +32,11 @@ NAMED_ARMS = {
     "no-token-weights": Arm(objective={"name": "pvminer", "weights": _UNIT_WEIGHTS}),
     "no-confusions": Arm(objective={"name": "pvminer"}, pairs={"labels": "uniform"}),
 }
+_DEFAULT_ARMS = (CONTROL, "dpo", "pvminer", "no-class-weights")
 
 
 class CompareConfig(Section):
-    arms: Annotated[dict[str, Arm], Field(min_length=1)] = {
-        name: NAMED_ARMS[name] for name in (CONTROL, "dpo", "pvminer", "no-class-weights")
-    }
+    arms: dict[str, Arm] = Field({name: NAMED_ARMS[name] for name in _DEFAULT_ARMS}, min_length=1)
     seeds: tuple[NonNegativeInt, ...] = ()  # none: the config's `seed`
     splits: Annotated[tuple[Literal["validation", "test"], ...], Field(min_length=1)] = ("validation", "test")
 

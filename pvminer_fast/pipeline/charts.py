@@ -16,7 +16,7 @@ from pvminer_fast.annotations.metrics import Score
 COLOURS = ("#6b7280", "#0b69c7")  # SFT or training, then preference training or validation
 _HEAT_MAP_LABELS = 15
 # Labels are the user's text: a `$` in one is no formula, and the browser's fonts draw any script.
-_styled = rc_context(
+styled = rc_context(
     {
         "text.parse_math": False,
         "svg.fonttype": "none",
@@ -32,13 +32,17 @@ _styled = rc_context(
 Log = Sequence[Mapping[str, float]]
 
 
-def _as_address(figure: Figure) -> str:
-    image = io.BytesIO()
+def as_svg(figure: Figure) -> str:
+    image = io.StringIO()
     figure.savefig(image, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+    return image.getvalue()
 
 
-@_styled
+def _as_address(figure: Figure) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(as_svg(figure).encode()).decode()
+
+
+@styled
 def f1_against_frequency(frequency: Mapping[str, int], scores: Mapping[str, Mapping[str, Score]]) -> str:
     """A point for each label and model, and a line between a label's points."""
     figure = Figure(figsize=(4.8, 3.2))
@@ -58,7 +62,7 @@ def f1_against_frequency(frequency: Mapping[str, int], scores: Mapping[str, Mapp
     return _as_address(figure)
 
 
-@_styled
+@styled
 def heat_map(counts: Counts, others: Sequence[Counts]) -> str:
     """Gold labels against the labels given. Maps of the same `others` share their rows, columns and colours."""
     cells = [(gold, given, count) for table in others for gold, row in table.items() for given, count in row.items()]
@@ -87,7 +91,7 @@ def _most_counted(counts: Sequence[tuple[str, int]]) -> list[str]:
     return [label for label, _ in totals.most_common(_HEAT_MAP_LABELS)]
 
 
-@_styled
+@styled
 def curve(name: str, training: Log, validation: Log) -> str:
     figure = Figure(figsize=(3.2, 2.3))
     axes = figure.subplots()

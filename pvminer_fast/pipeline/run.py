@@ -1,175 +1,98 @@
-"""The whole method, stage by stage. A stage's key digests the settings and the file contents that it depends on."""
+"""The whole method, stage by stage, ending with the model that did best on validation."""
 
-import logging
-from dataclasses import dataclass
-from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from pvminer_fast.annotations import files
-from pvminer_fast.annotations.examples import holds_pairs, prompter_for
-from pvminer_fast.annotations.messages import Message, read_messages
-from pvminer_fast.annotations.outputs import write_rows, write_text
-from pvminer_fast.annotations.prompts import Prompter
-from pvminer_fast.annotations.splits import split_messages
-from pvminer_fast.annotations.tables import read_rows, resolve
-from pvminer_fast.config import RESULT_KEYS, Config, ObjectiveConfig
-from pvminer_fast.digests import digest, file_digest, model_digest
-from pvminer_fast.errors import UserError
-from pvminer_fast.pipeline.check import Findings, check
-from pvminer_fast.pipeline.ledger import Ledger
-from pvminer_fast.pipeline.processes import predict_in_process, train_in_process
-from pvminer_fast.pipeline.results import HELD_OUT, ModelScores, Results, data_name, predictions_name
-from pvminer_fast.source import ModelSource
-from pvminer_fast.storage import lock_output_dir
+from pvminer_fast.annotations.metrics import Evaluation, resampled_f1
+from pvminer_fast.annotations.outputs import write_bytes, write_text
+from pvminer_fast.annotations.predictions import read_replies
+from pvminer_fast.config import Config
+from pvminer_fast.digests import digest, file_digest
+from pvminer_fast.pipeline.results import HELD_OUT, ModelScores, Results, merit, predictions_name
+from pvminer_fast.pipeline.stages import SHARED_OUTPUTS, Stages, open_ledger, read_splits
 
-log = logging.getLogger(__name__)
 OUTPUTS = (
-    *map(data_name, ("train", *HELD_OUT)),
-    *(predictions_name(model, split) for model in ("sft", "preference") for split in HELD_OUT),
-    *("check.json", "sft", "confusions.json", "pairs.jsonl", "preference", "results.json", "model", "report.html"),
+    *SHARED_OUTPUTS,
+    *(predictions_name("preference", split) for split in HELD_OUT),
+    *("preference", "results.json", "model", "report.html"),
 )
+
+
+class _Choice(NamedTuple):
+    model: Path
+    candidates: dict[str, float]  # the merit of each saved adapter, where there were several
 
 
 def run(config: Config) -> Results:
     """Run every stage that is not finished, and return the scores."""
-    prompter = prompter_for(config)
-    splits = _read_splits(config, prompter)
-    data, folder = config.data, config.output_dir.absolute()
-    inputs = [data.train, data.validation, data.test, data.codebook, data.template, config.model]
-    with lock_output_dir(folder / ".run.lock"):
-        ledger = Ledger(folder)
-        ledger.check_outputs(OUTPUTS, (resolve(source) for source in inputs if source and "{" not in str(source)))
-        paths = {}
-        for name, messages in splits.items():
-            rows = [message.as_row() for message in messages]
-            paths[name] = ledger.stage(data_name(name), digest(rows), partial(write_rows, rows=rows))
-        data = data.model_copy(update=paths | {"group_by": data.group_by and "group"})
-        return _Stages(config.model_copy(update={"data": data}), prompter, ledger).run()
+    splits = read_splits(config)
+    with open_ledger(config, OUTPUTS) as ledger:
+        return _Run(config, splits, ledger).run()
 
 
-def _read_splits(config: Config, prompter: Prompter) -> dict[str, list[Message]]:
-    splits = {}
-    for name in ("train", *HELD_OUT):
-        if path := getattr(config.data, name):
-            if holds_pairs(next(read_rows(path))):
-                raise UserError(f"{path} holds pairs, and `run` needs annotated messages. Use `pvminer-fast train`.")
-            splits[name] = read_messages(path, prompter.codebook, group_by=config.data.group_by)
-    if shares := {name: share for name, share in config.split if name not in splits}:
-        splits |= split_messages(splits["train"], shares, config.seed)
-    return splits
-
-
-@dataclass
-class _Stages:
-    config: Config  # with `data` naming the run's own copies of the three splits
-    prompter: Prompter
-    ledger: Ledger
-
+class _Run(Stages):
     def run(self) -> Results:
         config = self.config
-        self._check()
-        sft = {"objective": ObjectiveConfig(name="sft"), "training": config.sft_training}
-        if not config.objective.uses_pairs:
-            del sft["objective"]  # the config's own, which may have weights
-        models = {"sft": self._train("sft", config.model_copy(update=sft))}
-        self._predict("sft", models["sft"], "validation")
+        self.check()
+        chosen = {"sft": self._choose("sft", self.train_sft(config))}
         if config.objective.uses_pairs:
-            data = config.data.model_copy(update={"train": self._pairs()})
-            preference = config.model_copy(update={"model": str(models["sft"]), "data": data})
-            models["preference"] = self._train("preference", preference)
-            self._predict("preference", models["preference"], "validation")
-        for name, model in models.items():
-            self._predict(name, model, "test")
-        results = self._evaluate(list(models))
-        self._export(models[results.exported])
+            trained = self.train_further("preference", config, chosen["sft"].model, self.pairs(config.pairs))
+            chosen["preference"] = self._choose("preference", trained)
+        for name, choice in chosen.items():
+            self.predict(name, choice.model, "test")
+        results = self._evaluate(chosen)
+        self._export(chosen[results.exported].model)
         self._report(results)
         return results
 
-    @cached_property
-    def _prompt_key(self) -> str:
-        settings = self.config.data.model_dump(include={"system", "max_tokens", "too_long"})
-        return digest(self.prompter.codebook.model_dump_json(), self.prompter.source, settings)
-
-    def _split(self, name: str) -> Path:
-        return self.ledger.folder / data_name(name)
-
-    def _predictions(self, model: str, split: str) -> Path:
-        return self.ledger.folder / predictions_name(model, split)
-
-    def _check(self) -> None:
-        """Find now what would stop a later stage."""
-        config = self.config
-        data = [file_digest(self._split(name)) for name in ("train", *HELD_OUT)]
-        key = digest(data, self._prompt_key, config.model, config.predict.max_new_tokens)
-        path = self.ledger.stage(
-            "check.json", key, lambda path: write_text(path, check(config).model_dump_json(indent=1))
+    def _choose(self, name: str, last: Path) -> _Choice:
+        """The saved adapter that does best on validation, the later on a tie. Its predictions go under `name`."""
+        earlier = sorted(last.parent.glob("adapters/step-*"), reverse=True)
+        if not earlier:
+            self.predict(name, last, "validation")
+            return _Choice(last, {})
+        predictions = {model: self.predict(f"{name}-{model.name}", model, "validation") for model in (last, *earlier)}
+        merits = {model: merit(self._score("validation", path)) for model, path in predictions.items()}
+        best = max(merits, key=merits.__getitem__)
+        self.ledger.stage(
+            predictions_name(name, "validation"),
+            self.prediction_key(best, "validation"),
+            lambda path: write_bytes(path, [predictions[best].read_bytes()]),
         )
-        for warning in Findings.model_validate_json(path.read_bytes()).warnings:
-            log.warning("Warning: %s", warning)
+        return _Choice(best, {str(model.relative_to(self.ledger.folder)): value for model, value in merits.items()})
 
-    def _train(self, name: str, config: Config) -> Path:
-        source = ModelSource.resolve(config.model)
-        fields: dict[str, Any] = {
-            "seed": True,
-            "objective": True,
-            "lora": True,
-            "training": {*RESULT_KEYS, "precision"},
-        }
-        settings = config.model_dump(mode="json", include=fields)
-        key = digest(
-            settings,
-            source.base_name,
-            model_digest(source, self.ledger.weights),
-            file_digest(config.data.train),
-            self._prompt_key,
+    def _score(self, split: str, predictions: Path, baseline: Path | None = None) -> Evaluation:
+        codebook, group_by = self.prompter.codebook, self.config.data.group_by
+        return files.evaluate(self.split(split), predictions, codebook, baseline=baseline, group_by=group_by)
+
+    def _standard_error(self) -> float:
+        """Of the difference in merit between the two models, over resamples of the validation messages."""
+        messages = self.splits["validation"]
+        ours, theirs = (
+            resampled_f1(messages, read_replies(self.predictions(name, "validation"), messages), self.prompter.codebook)
+            for name in ("preference", "sft")
         )
+        return float((ours - theirs).mean(1).std())
 
-        def work(folder: Path) -> None:
-            train_in_process(config.model_copy(update={"output_dir": folder}))
-
-        return self.ledger.stage(name, key, work, result="adapter" if config.lora else "model")
-
-    def _predict(self, name: str, model: Path, split: str) -> None:
-        settings = self.config.predict.model_dump(exclude={"batch_size"})
-        key = digest(settings, self._digest_of(model), file_digest(self._split(split)), self._prompt_key)
-        work = partial(predict_in_process, self.config, model, self._split(split))
-        self.ledger.stage(predictions_name(name, split), key, work)
-
-    def _pairs(self) -> Path:
-        config, confusions = self.config, None
-        if config.pairs.labels == "confusions":
-            inputs = self._split("validation"), self._predictions("sft", "validation")
-            key = digest([*map(file_digest, inputs)], self._prompt_key)
-            work = partial(files.write_confusions, *inputs, self.prompter.codebook)
-            confusions = self.ledger.stage("confusions.json", key, work)
-        contents = [file_digest(path) for path in (self._split("train"), confusions) if path]
-        settings: dict[str, Any] = {"kinds": sorted(config.pairs.kinds), "seed": config.seed}
-        build = partial(files.write_pairs, self._split("train"), self.prompter, confusions=confusions, **settings)
-        return self.ledger.stage("pairs.jsonl", digest(contents, settings, self._prompt_key), build)
-
-    def _evaluate(self, names: list[str]) -> Results:
-        config = self.config
-        titles = {"sft": "SFT", "preference": f"SFT + {config.objective.name}"}
+    def _evaluate(self, chosen: dict[str, _Choice]) -> Results:
+        titles = {"sft": "SFT", "preference": f"SFT + {self.config.objective.name}"}
 
         def scores(name: str) -> ModelScores:
             found = {
-                split: files.evaluate(
-                    self._split(split),
-                    self._predictions(name, split),
-                    self.prompter.codebook,
-                    baseline=None if name == "sft" else self._predictions("sft", split),
-                    group_by=config.data.group_by,
-                )
-                for split in HELD_OUT
+                at: self._score(at, self.predictions(name, at), None if name == "sft" else self.predictions("sft", at))
+                for at in HELD_OUT
             }
-            return ModelScores(title=titles[name], **found)
+            return ModelScores(title=titles[name], candidates=chosen[name].candidates, **found)
 
         def work(path: Path) -> None:
-            write_text(path, Results(models={name: scores(name) for name in names}).model_dump_json(indent=1) + "\n")
+            margin = self._standard_error() if "preference" in chosen else 0.0
+            results = Results(models={name: scores(name) for name in chosen}, margin=margin)
+            write_text(path, results.model_dump_json(indent=1) + "\n")
 
-        inputs = [*map(self._split, HELD_OUT), *(self._predictions(name, at) for name in names for at in HELD_OUT)]
-        key = digest([*map(file_digest, inputs)], titles, self._prompt_key)
+        inputs = [*map(self.split, HELD_OUT), *(self.predictions(name, at) for name in chosen for at in HELD_OUT)]
+        candidates = [choice.candidates for choice in chosen.values() if choice.candidates]
+        key = digest([*map(file_digest, inputs)], titles, self.prompt_key, *candidates)
         return Results.load(self.ledger.stage("results.json", key, work))
 
     def _export(self, model: Path) -> None:
@@ -178,7 +101,7 @@ class _Stages:
 
             export(str(model), path)
 
-        self.ledger.stage("model", self._digest_of(model), work)
+        self.ledger.stage("model", self.digest_of(model), work)
 
     def _report(self, results: Results) -> None:
         def work(path: Path) -> None:
@@ -188,6 +111,3 @@ class _Stages:
 
         key = digest(self.ledger.keys(without="report.html"), self.config.report.examples)
         self.ledger.stage("report.html", key, work)
-
-    def _digest_of(self, model: Path) -> str:
-        return model_digest(ModelSource.resolve(str(model)), self.ledger.weights)

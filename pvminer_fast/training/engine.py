@@ -6,6 +6,7 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed import utils as zero
+from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
 from pvminer_fast.planning.memory import SUB_GROUP
@@ -66,6 +67,11 @@ class Engine:
             self.parameters.values(), weight_decay=setup.config.training.weight_decay, fused=True
         )
         self.deepspeed, *_ = deepspeed.initialize(model=scorer, optimizer=self._adam, config=deepspeed_config(setup))
+        stream = self.deepspeed.optimizer.reduce_and_partition_stream  # None on a CPU
+        if stream is not None and not self.deepspeed.optimizer.offload_optimizer:
+            # After each backward, ZeRO-3 makes the host wait for this stream. While the gradients stay on the GPU,
+            # it is enough that later kernels do. The object is DeepSpeed's own, also where it names the default stream.
+            stream.synchronize = lambda: get_accelerator().current_stream().wait_stream(stream)
 
     def backward(self, loss: Tensor) -> None:
         """Add to the step's gradient, which is the sum over micro-batches and ranks."""

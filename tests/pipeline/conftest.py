@@ -20,8 +20,8 @@ def finished(tiny_qwen, tmp_path_factory):
         "model": str(tiny_qwen),
         "output_dir": "out",
         "data": {"train": "train.jsonl", "test": "test.jsonl", "group_by": "patient", "template": "Label: {{ text }}"},
-        "training": {"max_steps": 2, "examples_per_step": 3, "precision": "fp32"},
-        "sft": {"max_steps": 3},
+        "training": {"max_steps": 2, "examples_per_step": 3, "precision": "fp32", "saved_adapters": 1},
+        "sft": {"max_steps": 3, "saved_adapters": 2},
         "predict": {"max_new_tokens": 6},
         "launcher": f"{sys.executable} -m torch.distributed.run --nproc-per-node 2 --master-port {free_port()}",
     }

@@ -12,8 +12,8 @@ import pytest
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.config import load_config
 from pvminer_fast.errors import UserError
-from pvminer_fast.pipeline import processes
-from pvminer_fast.pipeline import run as stages
+from pvminer_fast.pipeline import processes, stages
+from pvminer_fast.pipeline import run as whole
 from pvminer_fast.pipeline.ledger import Ledger
 from pvminer_fast.pipeline.results import Results
 from pvminer_fast.storage import lock_output_dir
@@ -34,7 +34,8 @@ def again(finished, tmp_path, monkeypatch):
     def train(config):
         started.append(config.output_dir.name)
         shutil.copytree(finished.out / config.output_dir.name, config.output_dir)
-        (config.output_dir / "adapter" / "tokenizer_note").write_text(config.model_dump_json())
+        for adapter in config.output_dir.glob("**/adapter_config.json"):
+            adapter.with_name("tokenizer_note").write_text(config.model_dump_json())
 
     def predict(config, model, data, output):
         started.append(output.stem)
@@ -43,7 +44,7 @@ def again(finished, tmp_path, monkeypatch):
 
     def run(*overrides):
         started.clear()
-        stages.run(load_config("config.yaml", overrides))
+        whole.run(load_config("config.yaml", overrides))
         return list(started)
 
     run.replies = lambda name, row: answer()
@@ -61,7 +62,7 @@ def readable(report):
 def test_two_ranks_go_through_every_stage(finished):
     assert finished.log.count("2 rank(s) on cpu") == 2
     assert "predict --model=out/model --codebook=pv-miner '--template=Label: {{ text }}'" in finished.log
-    assert all((finished.out / name).exists() for name in stages.OUTPUTS)
+    assert all((finished.out / name).exists() for name in whole.OUTPUTS)
     sft, preference = (read_jsonl(finished.out / name / "metrics.jsonl") for name in ("sft", "preference"))
     assert (len(sft), len(preference)) == (3, 2)
     assert preference[0]["rewards/margins"] == pytest.approx(0, abs=1e-4)
@@ -80,13 +81,14 @@ def test_text_stays_in_private_files(finished):
 
 
 def test_nothing_is_redone_for_settings_that_change_no_result(again):
-    before = {name: Path("out", name).stat().st_mtime_ns for name in stages.OUTPUTS}
+    before = {name: Path("out", name).stat().st_mtime_ns for name in whole.OUTPUTS}
     assert again("training.save_every=1", "training.offload=all", "predict.batch_size=1", "launcher=null") == []
-    assert {name: Path("out", name).stat().st_mtime_ns for name in stages.OUTPUTS} == before
+    assert {name: Path("out", name).stat().st_mtime_ns for name in whole.OUTPUTS} == before
 
 
 AFTER_PAIRS = ["preference", "preference-validation", "preference-test"]
-EVERYTHING = ["sft", "sft-validation", "preference", "preference-validation", "sft-test", "preference-test"]
+SFT_VALIDATION = ["sft-adapter-validation", "sft-step-00000001-validation"]
+EVERYTHING = ["sft", *SFT_VALIDATION, "preference", "preference-validation", "sft-test", "preference-test"]
 
 
 @pytest.mark.parametrize(
@@ -94,14 +96,14 @@ EVERYTHING = ["sft", "sft-validation", "preference", "preference-validation", "s
     [
         ("objective.beta=0.1", AFTER_PAIRS),
         ("pairs.kinds=[extra]", AFTER_PAIRS),
-        ("predict.max_new_tokens=7", ["sft-validation", "preference-validation", "sft-test", "preference-test"]),
+        ("predict.max_new_tokens=7", [*SFT_VALIDATION, "preference-validation", "sft-test", "preference-test"]),
         ("sft.learning_rate=0.01", EVERYTHING),
         ("data.system=Be brief.", EVERYTHING),
         ("objective.name=sft", []),
     ],
 )
 def test_a_change_redoes_just_what_depends_on_it(again, monkeypatch, change, redone):
-    monkeypatch.setattr(stages._Stages, "_report", lambda *_: None)
+    monkeypatch.setattr(whole._Run, "_report", lambda *_: None)
     assert again(change) == redone
 
 
@@ -114,13 +116,46 @@ def test_other_test_messages_retrain_nothing(again):
 @pytest.mark.parametrize(("better", "other"), [("preference", "sft"), ("sft", "preference")])
 def test_validation_alone_chooses_the_exported_model(again, monkeypatch, better, other):
     exported = []
-    monkeypatch.setattr(stages._Stages, "_export", lambda self, model: exported.append(model.parent.name))
-    monkeypatch.setattr(stages._Stages, "_report", lambda *_: None)
-    right = (f"{better}-validation", f"{other}-test")
+    monkeypatch.setattr(whole._Run, "_export", lambda self, model: exported.append(model.parent.name))
+    monkeypatch.setattr(whole._Run, "_report", lambda *_: None)
+    right = ({"sft": SFT_VALIDATION[0], "preference": "preference-validation"}[better], f"{other}-test")
     again.replies = lambda name, row: json.dumps({"results": row["annotations"] if name in right else []})
     again("predict.max_new_tokens=7")
     assert exported == [better]
     assert ("did not beat" in Results.load(Path("out/results.json")).verdict) == (better == "sft")
+
+
+def test_the_saved_adapter_that_does_best_on_validation_is_trained_further_and_exported(again, monkeypatch):
+    exported = []
+    monkeypatch.setattr(whole._Run, "_export", lambda self, model: exported.append(model))
+    again.replies = lambda name, row: json.dumps({"results": row["annotations"] if name == SFT_VALIDATION[1] else []})
+    assert "preference" in again("predict.max_new_tokens=7")
+    best = Path("out/sft/adapters/step-00000001").absolute()
+    assert exported == [best]
+    assert json.loads(Path("out/preference/adapter/tokenizer_note").read_text())["model"] == str(best)
+    assert Results.load(Path("out/results.json")).models["sft"].validation.triple.f1 == 1
+    assert "mean F1 100.0, 0.0 on validation, so sft/adapters/step-00000001 is used" in readable(
+        Path("out/report.html")
+    )
+
+
+@pytest.mark.parametrize(("won", "lost", "exported"), [(5, 4, "sft"), (9, 0, "preference")])
+def test_a_gain_within_its_standard_error_does_not_replace_sft(again, monkeypatch, won, lost, exported):
+    monkeypatch.setattr(whole._Run, "_export", lambda *_: None)
+    monkeypatch.setattr(whole._Run, "_report", lambda *_: None)
+    one = [{"Code": "SDOH", "Sub-code": "EconomicStability", "Span": "rent"}]
+    rows = [{"id": str(at), "patient": f"v{at}", "text": f"rent {at}", "annotations": one} for at in range(20)]
+    write_jsonl(Path("validation.jsonl"), rows)
+
+    def replies(name, row):
+        right = range(lost, 10 + won) if name.startswith("preference") else range(10)
+        return json.dumps({"results": one if row["id"] in map(str, right) else []})
+
+    again.replies = replies
+    again("data.validation=validation.jsonl")
+    results = Results.load(Path("out/results.json"))
+    assert results.models["preference"].validation.triple.f1 > results.models["sft"].validation.triple.f1
+    assert results.exported == exported
 
 
 def test_the_report_is_offline_and_shows_labels_and_asked_for_text_as_text(again):

@@ -1,0 +1,96 @@
+"""Objectives, ablations and seeds side by side. A seed's arms share its SFT model, pairs and reference cache."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+
+from pvminer_fast.annotations.outputs import write_text
+from pvminer_fast.annotations.predictions import read_replies
+from pvminer_fast.config import Config, ObjectiveConfig, PairsConfig, TrainingConfig
+from pvminer_fast.digests import digest
+from pvminer_fast.pipeline.arms import BASELINE, Arm
+from pvminer_fast.pipeline.comparison import Comparison, Trial
+from pvminer_fast.pipeline.comparison_views import as_markdown, as_svg
+from pvminer_fast.pipeline.ledger import Ledger
+from pvminer_fast.pipeline.phrases import percent
+from pvminer_fast.pipeline.results import predictions_name
+from pvminer_fast.pipeline.stages import SHARED_OUTPUTS, Stages, open_ledger, read_splits
+from pvminer_fast.schema import merge, validate
+
+log = logging.getLogger(__name__)
+OUTPUTS = {
+    "comparison.json": lambda comparison: comparison.model_dump_json(indent=1) + "\n",
+    "comparison.md": as_markdown,
+    "comparison.svg": as_svg,
+}
+
+
+def compare(config: Config) -> Comparison:
+    """Train and score whatever is not finished. The tables and the plot are rewritten after each seed."""
+    arms = {name: arm_settings(config, name, arm) for name, arm in config.compare.arms.items()}
+    splits = read_splits(config)  # under `seed`, so that every seed is scored on the same messages
+    trials: dict[int, dict[str, dict[str, Trial]]] = {}
+    with open_ledger(config, OUTPUTS) as ledger:
+        for seed in config.compare.seeds or [config.seed]:
+            log.info("Seed %d", seed)
+            seeded = config.model_copy(update={"seed": seed, "output_dir": ledger.folder / f"seed-{seed}"})
+            with open_ledger(seeded, _seed_outputs(arms, config.compare.splits)) as own:
+                own.weights = ledger.weights = ledger.weights | own.weights
+                trials[seed] = _run_seed(Stages(seeded, splits, own), arms)
+            comparison = Comparison.of(trials)
+            _publish(comparison, ledger)
+    return comparison
+
+
+def arm_settings(config: Config, name: str, arm: Arm) -> dict[str, object]:
+    """The config's sections with the arm's changes. Another objective than the config's starts from its defaults."""
+    same_objective = arm.objective.get("name", config.objective.name) == config.objective.name
+    sections = {
+        "objective": (ObjectiveConfig, config.objective.model_dump() if same_objective else {}),
+        "pairs": (PairsConfig, config.pairs.model_dump()),
+        "training": (TrainingConfig, config.training.model_dump()),
+    }
+    return {
+        key: validate(kind, merge(values, getattr(arm, key)), f"compare.arms.{name}.{key}")
+        for key, (kind, values) in sections.items()
+    }
+
+
+def _seed_outputs(arms: Iterable[str], splits: Iterable[str]) -> list[str]:
+    own = (
+        (f"arm-{name}", f"pairs-{name}.jsonl", *(predictions_name(f"arm-{name}", at) for at in splits)) for name in arms
+    )
+    return [*SHARED_OUTPUTS, *(output for outputs in own for output in outputs)]
+
+
+def _run_seed(stages: Stages, arms: Mapping[str, Mapping[str, object]]) -> dict[str, dict[str, Trial]]:
+    """Each arm's trial on each split. A model is scored at its last step, so training needs no validation data."""
+    stages.check()
+    config = stages.config.model_copy(update={"data": stages.config.data.model_copy(update={"validation": None})})
+    sft = stages.train_sft(config)
+    stages.predict(BASELINE, sft, "validation")  # for the confusions, whichever splits are scored
+    trials = {BASELINE: _score(stages, BASELINE, sft)}
+    for name, settings in arms.items():
+        arm = config.model_copy(update=settings)
+        cache = {"reference_cache": arm.training.reference_cache or stages.ledger.folder / "reference"}
+        arm = arm.model_copy(update={"training": arm.training.model_copy(update=cache)})
+        pairs = stages.pairs(arm.pairs, "pairs.jsonl" if arm.pairs == config.pairs else f"pairs-{name}.jsonl")
+        trials[name] = _score(stages, f"arm-{name}", stages.train_further(f"arm-{name}", arm, sft, pairs))
+    return trials
+
+
+def _score(stages: Stages, name: str, model: Path) -> dict[str, Trial]:
+    trials = {}
+    for split in stages.config.compare.splits:
+        messages = stages.splits[split]
+        replies = read_replies(stages.predict(name, model, split), messages)
+        trials[split] = trial = Trial.of(messages, replies, stages.prompter.codebook)
+        log.info("%s: triple F1 %s on %s", name, percent(trial.evaluation.triple.f1), split)
+    return trials
+
+
+def _publish(comparison: Comparison, ledger: Ledger) -> None:
+    key = digest(comparison.model_dump_json())
+    for name, render in OUTPUTS.items():
+        ledger.stage(name, key, partial(write_text, text=render(comparison)))

@@ -1,0 +1,72 @@
+"""What `compare` found: each arm's F1 over seeds, and its paired differences from SFT and from the control."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean, stdev
+from typing import NamedTuple, Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.annotations.messages import Message
+from pvminer_fast.annotations.metrics import METRICS, Difference, Evaluation, interval, resampled_f1, score
+from pvminer_fast.annotations.predictions import Reply
+from pvminer_fast.annotations.tables import FORMAT_VERSION
+from pvminer_fast.pipeline.arms import BASELINE, CONTROL
+
+
+class Trial(NamedTuple):
+    """One model on one split."""
+
+    evaluation: Evaluation
+    resampled: np.ndarray  # F1 as [resamples, metrics]; every model gets the same resamples of the messages
+
+    @classmethod
+    def of(cls, messages: Sequence[Message], replies: Sequence[Reply], codebook: Codebook) -> Self:
+        return cls(score(messages, replies, codebook), resampled_f1(messages, replies, codebook))
+
+
+class Figure(BaseModel):
+    """One arm's F1 under one metric."""
+
+    by_seed: list[float]
+    mean: float
+    deviation: float | None  # the sample standard deviation over seeds, if there are several
+    against: dict[str, Difference]  # of the means, from SFT and the control
+
+
+class SplitFigures(BaseModel):
+    messages: int
+    arms: dict[str, dict[str, Figure]]  # by arm, then metric
+
+
+class Comparison(BaseModel):
+    format_version: int = FORMAT_VERSION
+    seeds: list[int]
+    splits: dict[str, SplitFigures]
+
+    @classmethod
+    def of(cls, trials: Mapping[int, Mapping[str, Mapping[str, Trial]]]) -> Self:
+        """`trials` is by seed, then arm, then split."""
+        first, splits = next(iter(trials.values())), {}
+        for split, trial in first[BASELINE].items():
+            by_arm = {arm: [own[arm][split] for own in trials.values()] for arm in first}
+            figures = {arm: {metric: _figure(by_arm, arm, metric) for metric in METRICS} for arm in by_arm}
+            splits[split] = SplitFigures(messages=trial.evaluation.messages, arms=figures)
+        return cls(seeds=list(trials), splits=splits)
+
+
+def _figure(by_arm: Mapping[str, Sequence[Trial]], arm: str, metric: str) -> Figure:
+    def f1(name: str) -> list[float]:
+        return [trial.evaluation.metrics[metric].f1 for trial in by_arm[name]]
+
+    def resampled(name: str) -> np.ndarray:
+        return np.mean([trial.resampled[:, list(METRICS).index(metric)] for trial in by_arm[name]], axis=0)
+
+    own = f1(arm)
+    against = {
+        other: Difference(f1=fmean(own) - fmean(f1(other)), interval=interval(resampled(arm) - resampled(other)))
+        for other in (BASELINE, CONTROL)
+        if other in by_arm and arm not in (BASELINE, other)
+    }
+    return Figure(by_seed=own, mean=fmean(own), deviation=stdev(own) if len(own) > 1 else None, against=against)

@@ -1,0 +1,147 @@
+"""The stages that `run` and `compare` share. A stage's key digests the settings and files that it depends on."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from pvminer_fast.annotations import files
+from pvminer_fast.annotations.examples import holds_pairs, prompter_for
+from pvminer_fast.annotations.messages import Message, read_messages
+from pvminer_fast.annotations.outputs import write_rows, write_text
+from pvminer_fast.annotations.splits import split_messages
+from pvminer_fast.annotations.tables import read_rows, resolve
+from pvminer_fast.config import RESULT_KEYS, Config, ObjectiveConfig, PairsConfig
+from pvminer_fast.digests import digest, file_digest, model_digest
+from pvminer_fast.errors import UserError
+from pvminer_fast.pipeline.check import Findings, check
+from pvminer_fast.pipeline.ledger import Ledger
+from pvminer_fast.pipeline.processes import predict_in_process, train_in_process
+from pvminer_fast.pipeline.results import HELD_OUT, data_name, predictions_name
+from pvminer_fast.source import ModelSource
+from pvminer_fast.storage import lock_output_dir
+
+log = logging.getLogger(__name__)
+SPLITS = ("train", *HELD_OUT)
+SHARED_OUTPUTS = (
+    *map(data_name, SPLITS),
+    *(predictions_name("sft", split) for split in HELD_OUT),
+    *("check.json", "sft", "confusions.json", "pairs.jsonl"),
+)
+
+Splits = Mapping[str, list[Message]]
+
+
+def read_splits(config: Config) -> Splits:
+    """The three splits. One that the config does not name is held out from `data.train`."""
+    splits, codebook = {}, prompter_for(config).codebook
+    for name in SPLITS:
+        if path := getattr(config.data, name):
+            if holds_pairs(next(read_rows(path))):
+                raise UserError(f"{path} holds pairs, and this needs annotated messages. Use `pvminer-fast train`.")
+            splits[name] = read_messages(path, codebook, group_by=config.data.group_by)
+    if shares := {name: share for name, share in config.split if name not in splits}:
+        splits |= split_messages(splits["train"], shares, config.seed)
+    return splits
+
+
+@contextmanager
+def open_ledger(config: Config, outputs: Iterable[str]) -> Iterator[Ledger]:
+    """Hold `output_dir` against other runs, once sure that writing `outputs` there harms no file."""
+    data, folder = config.data, config.output_dir.absolute()
+    inputs = [data.train, data.validation, data.test, data.codebook, data.template, config.model]
+    with lock_output_dir(folder / ".run.lock"):
+        ledger = Ledger(folder)
+        ledger.check_outputs(outputs, (resolve(source) for source in inputs if source and "{" not in str(source)))
+        yield ledger
+
+
+class Stages:
+    """Starts by copying the splits into the ledger's folder. `config.data` then names the copies."""
+
+    def __init__(self, config: Config, splits: Splits, ledger: Ledger) -> None:
+        self.prompter, self.ledger, self.splits, paths = prompter_for(config), ledger, splits, {}
+        for name, messages in splits.items():
+            rows = [message.as_row() for message in messages]
+            paths[name] = ledger.stage(data_name(name), digest(rows), partial(write_rows, rows=rows))
+        data = config.data.model_copy(update=paths | {"group_by": config.data.group_by and "group"})
+        self.config = config.model_copy(update={"data": data})
+
+    @cached_property
+    def prompt_key(self) -> str:
+        settings = self.config.data.model_dump(include={"system", "max_tokens", "too_long"})
+        return digest(self.prompter.codebook.model_dump_json(), self.prompter.source, settings)
+
+    def split(self, name: str) -> Path:
+        return self.ledger.folder / data_name(name)
+
+    def predictions(self, model: str, split: str) -> Path:
+        return self.ledger.folder / predictions_name(model, split)
+
+    def digest_of(self, model: Path) -> str:
+        return model_digest(ModelSource.resolve(str(model)), self.ledger.weights)
+
+    def check(self) -> None:
+        """Find now what would stop a later stage."""
+        config = self.config
+        data = [file_digest(self.split(name)) for name in SPLITS]
+        key = digest(data, self.prompt_key, config.model, config.predict.max_new_tokens)
+        path = self.ledger.stage(
+            "check.json", key, lambda path: write_text(path, check(config).model_dump_json(indent=1))
+        )
+        for warning in Findings.model_validate_json(path.read_bytes()).warnings:
+            log.warning("Warning: %s", warning)
+
+    def train_sft(self, config: Config) -> Path:
+        """An `sft` objective in the config is kept, as it may have weights."""
+        objective = ObjectiveConfig(name="sft") if config.objective.uses_pairs else config.objective
+        return self._train("sft", config.model_copy(update={"objective": objective, "training": config.sft_training}))
+
+    def train_further(self, name: str, config: Config, model: Path, pairs: Path) -> Path:
+        data = config.data.model_copy(update={"train": pairs})
+        return self._train(name, config.model_copy(update={"model": str(model), "data": data}))
+
+    def _train(self, name: str, config: Config) -> Path:
+        source = ModelSource.resolve(config.model)
+        fields: dict[str, Any] = {
+            "seed": True,
+            "objective": True,
+            "lora": True,
+            "training": {*RESULT_KEYS, "precision"},
+        }
+        settings = config.model_dump(mode="json", include=fields)
+        key = digest(
+            settings,
+            source.base_name,
+            model_digest(source, self.ledger.weights),
+            file_digest(config.data.train),
+            self.prompt_key,
+        )
+
+        def work(folder: Path) -> None:
+            train_in_process(config.model_copy(update={"output_dir": folder}))
+
+        return self.ledger.stage(name, key, work, result="adapter" if config.lora else "model")
+
+    def prediction_key(self, model: Path, split: str) -> str:
+        settings = self.config.predict.model_dump(exclude={"batch_size"})
+        return digest(settings, self.digest_of(model), file_digest(self.split(split)), self.prompt_key)
+
+    def predict(self, name: str, model: Path, split: str) -> Path:
+        work = partial(predict_in_process, self.config, model, self.split(split))
+        return self.ledger.stage(predictions_name(name, split), self.prediction_key(model, split), work)
+
+    def pairs(self, pairs: PairsConfig, name: str = "pairs.jsonl") -> Path:
+        """From the training messages, and the SFT model's predictions on validation."""
+        confusions = None
+        if pairs.labels == "confusions":
+            inputs = self.split("validation"), self.predictions("sft", "validation")
+            key = digest([*map(file_digest, inputs)], self.prompt_key)
+            work = partial(files.write_confusions, *inputs, self.prompter.codebook)
+            confusions = self.ledger.stage("confusions.json", key, work)
+        contents = [file_digest(path) for path in (self.split("train"), confusions) if path]
+        settings: dict[str, Any] = {"kinds": sorted(pairs.kinds), "seed": self.config.seed}
+        build = partial(files.write_pairs, self.split("train"), self.prompter, confusions=confusions, **settings)
+        return self.ledger.stage(name, digest(contents, settings, self.prompt_key), build)

@@ -1,0 +1,21 @@
+"""The host runs ahead of the GPU from one micro-batch to the next."""
+
+import torch
+
+from benchmarks.our_steps import VARIANTS, open_trainer
+from benchmarks.setups import model_shape
+
+
+def test_micro_batches_never_wait_for_the_gpu(gpu, one_rank):
+    with open_trainer("bf16", model_shape("qwen2.5-1.5b", 2), "tiny", VARIANTS["no-graphs"], 2, 1) as trainer:
+        trainer.score_reference()
+        trainer.budget = 1
+        step = trainer.prepare(trainer.examples)
+        trainer.step(step)
+        assert len(step.micro_batches) == 2
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for batch in step.micro_batches:
+                trainer.engine.backward(trainer._loss_sums(batch)["loss"])
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
