@@ -1,6 +1,6 @@
 """The config file's schema. docs/config.md describes each key."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -19,7 +19,8 @@ from pydantic import (
 from pvminer_fast.errors import UserError
 from pvminer_fast.pipeline.arms import CompareConfig
 from pvminer_fast.pipeline.settings import PredictConfig, ReportConfig, SplitConfig
-from pvminer_fast.schema import Section, merge, parse_yaml, validate
+from pvminer_fast.schema import Section, merge, parse_yaml, validate, with_numbers
+from pvminer_fast.text_files import read_text
 
 _NUMBER_AS_NAME = BeforeValidator(lambda value: str(value) if type(value) is int else value)
 UserPath = Annotated[Path, _NUMBER_AS_NAME, AfterValidator(Path.expanduser)]
@@ -131,6 +132,17 @@ class TrainingConfig(Section):
 RESULT_KEYS = frozenset(
     {"epochs", "max_steps", "examples_per_step", "learning_rate", "warmup_ratio", "weight_decay", "max_grad_norm"}
 )
+# Those of `deepspeed` that do: they clip, or lower the precision.
+_DEEPSPEED_RESULT_KEYS = (
+    "gradient_clipping",
+    "communication_data_type",
+    "data_types.grad_accum_dtype",
+    "torch_autocast.enabled",
+    "torch_autocast.dtype",
+    "zero_optimization.zero_quantized_weights",
+    "zero_optimization.zero_quantized_nontrainable_weights",
+    "zero_optimization.zero_quantized_gradients",
+)
 _DEEPSPEED_KEYS_WE_SET = {
     "train_batch_size": "examples_per_step",
     "train_micro_batch_size_per_gpu": "tokens_per_micro_batch",
@@ -141,6 +153,12 @@ _DEEPSPEED_KEYS_WE_SET = {
     "fp16": "precision",
     "bf16": "precision",
 }
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested settings as `key.path` and value."""
+    for key, value in values.items():
+        yield from flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
 
 
 class Config(Section):
@@ -154,7 +172,7 @@ class Config(Section):
     lora: LoraConfig | None = LoraConfig()
     training: TrainingConfig = TrainingConfig()
     sft: dict[str, Any] = Field(default_factory=dict)
-    deepspeed: dict[str, Any] = Field(default_factory=dict)
+    deepspeed: Annotated[dict[str, Any], BeforeValidator(with_numbers)] = Field(default_factory=dict)
     launcher: str | None = None
     split: SplitConfig = SplitConfig()
     predict: PredictConfig = PredictConfig()
@@ -177,6 +195,12 @@ class Config(Section):
         return values
 
     @property
+    def deepspeed_result_settings(self) -> dict[str, Any]:
+        """The `deepspeed` settings that change the trained weights by more than rounding; None where not given."""
+        given = dict(flatten(self.deepspeed))
+        return {f"deepspeed.{key}": given.get(key) for key in _DEEPSPEED_RESULT_KEYS}
+
+    @property
     def sft_training(self) -> TrainingConfig:
         """`training` as the SFT stage of `run` uses it."""
         return validate(TrainingConfig, self.training.model_dump() | self.sft, "sft")
@@ -195,7 +219,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     path = Path(source).expanduser()
     if not path.is_file() and str(source) not in shipped:
         raise UserError(f"{source}: no such config file. Give a YAML file's path, or a shipped name such as `demo`.")
-    values = parse_yaml((path if path.is_file() else shipped[str(source)]).read_bytes(), source)
+    values = parse_yaml(read_text(path if path.is_file() else shipped[str(source)]), source)
     if not isinstance(values, dict):
         raise UserError(f"{source} must hold `key: value` lines, with at least model, output_dir and data.train.")
     values = {key: value for key, value in values.items() if value is not None or key == "lora"}

@@ -7,11 +7,22 @@ from pathlib import Path
 from typing import Any, Self
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import tqdm
 
 from pvminer_fast.errors import UserError
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+
+
+class _LateBar(tqdm):
+    """Shows only after two seconds, so that files in the cache draw no bar."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords | {"delay": 2})
+
+    def display(self, *arguments: Any, **keywords: Any) -> bool:
+        return self.format_dict["elapsed"] > self.delay and super().display(*arguments, **keywords)
 
 
 def _folder(name: str, patterns: list[str]) -> Path:
@@ -23,7 +34,9 @@ def _folder(name: str, patterns: list[str]) -> Path:
 @cache
 def _download(name: str, *patterns: str) -> Path:
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"], tqdm_class=_LateBar)
+        )
     except (OSError, ValueError) as error:
         raise UserError(
             f"model: `{name}` is not a folder, and the Hugging Face Hub did not give it ({type(error).__name__}). "
@@ -91,6 +104,7 @@ class ModelSource:
             self.base,
             dtype=dtype,
             device_map=device_map,
+            attn_implementation="sdpa",  # config.json could name a kernel on the Hub, which would be fetched and run
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,

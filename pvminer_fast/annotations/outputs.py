@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from pvminer_fast.annotations.tables import json_line
 from pvminer_fast.errors import UserError
-from pvminer_fast.storage import atomic
+from pvminer_fast.storage import atomic, make_folder, restrict
 
 _HEAD_BYTES = 16 << 20
 
@@ -36,9 +36,10 @@ def _opens_with(path: Path, key: str) -> bool:
 
 
 def open_private(path: Path) -> BinaryIO:
-    """Open for appending, creating a file that only its owner can read."""
+    """Open for appending, creating a restricted file and its folder."""
+    make_folder(path.parent)
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    os.fchmod(descriptor, 0o600)
+    restrict(path)
     return os.fdopen(descriptor, "ab")
 
 

@@ -28,11 +28,13 @@ def train(
 ) -> None:
     """Train a model, or resume where the same command stopped."""
     from pvminer_fast import training
+    from pvminer_fast.training.stopping import stop_signal
 
-    settings = load_config(config, overrides or ())
-    if settings.training.kernels == "triton":
-        _interpret_without_a_gpu()
-    training.train(settings)
+    with stop_signal():  # a rank that died of a signal now would leave the others waiting for it
+        settings = load_config(config, overrides or ())
+        if settings.training.kernels == "triton":
+            _interpret_without_a_gpu()
+        training.train(settings)
 
 
 @app.command()

@@ -7,20 +7,23 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import yaml
 
 import pvminer_fast
 from pvminer_fast.config import Config
 from pvminer_fast.errors import UserError
+from pvminer_fast.storage import make_folder
 
 
 def train_in_process(config: Config) -> None:
     """Train under the config's launcher. The config's file lies in `output_dir`, where every node can read it."""
     script = str(Path(pvminer_fast.__file__).with_name("train.py"))
     command = [*shlex.split(config.launcher), script] if config.launcher else [sys.executable, script]
-    config.output_dir.mkdir(0o700, exist_ok=True)
+    make_folder(config.output_dir)
     with tempfile.NamedTemporaryFile("wb", dir=config.output_dir, prefix=".config-", suffix=".yaml") as file:
         yaml.safe_dump(config.model_dump(mode="json"), file, encoding="utf-8")
         file.flush()
@@ -42,17 +45,23 @@ def prompt_options(config: Config) -> list[str]:
 
 
 def _spell(options: Mapping[str, object]) -> list[str]:
-    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    named = {name.replace("_", "-"): value for name, value in options.items()}
+    return [
+        f"--{'' if value else 'no-'}{name}" if isinstance(value, bool) else f"--{name}={value}"
+        for name, value in named.items()
+    ]
 
 
 def _wait(command: Sequence[str], what: str) -> None:
-    """Run the command. SIGTERM and SIGUSR1 go on to it as SIGTERM, which every launcher hands to its ranks."""
+    """Run the command. SIGTERM and SIGUSR1 go on to it as SIGTERM, on which training saves and stops."""
     children: list[subprocess.Popen[bytes]] = []
-    received = []
+    received, ranks = [], []
 
     def forward(number: int, frame: object) -> None:
         received.append(number)
         for child in children if number != signal.SIGINT else ():  # a terminal sends Ctrl-C to the child itself
+            with suppress(psutil.NoSuchProcess):
+                ranks.extend(psutil.Process(child.pid).children(recursive=True))
             child.terminate()
 
     numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT] * (threading.current_thread() is threading.main_thread())
@@ -67,6 +76,7 @@ def _wait(command: Sequence[str], what: str) -> None:
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
+    psutil.wait_procs(ranks)  # `deepspeed` dies at once, and they are still saving
     if received:
         raise UserError("Stopped by a signal. Run the same command again to resume.")
     if status:

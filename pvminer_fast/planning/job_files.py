@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 import yaml
 
+from pvminer_fast.annotations.outputs import write_text
 from pvminer_fast.errors import UserError
 from pvminer_fast.planning.hardware import GIB
 from pvminer_fast.planning.plan import Plan
@@ -47,9 +48,5 @@ def write_job_files(plan: Plan, folder: Path) -> None:
     for path, text in texts.items():
         if path.exists() and not (path.is_file() and path.read_bytes() == text.encode()):
             raise UserError(f"{path} exists already. Remove it, or give --output another folder.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for path, text in texts.items():
-            path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"{folder} cannot be written ({error.strerror}). Give --output another folder.") from None
+    for path, text in texts.items():
+        write_text(path, text)

@@ -29,7 +29,9 @@ PROJECTIONS = tuple(name for group in GROUPS for name in group)
 _UNSUPPORTED = (
     "use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "modules_to_save", "layers_to_transform", "lora_bias",
     "layer_replication", "trainable_token_indices", "target_parameters", "alora_invocation_tokens", "fan_in_fan_out",
+    "arrow_config", "use_bdlora", "kasa_config", "monteclora_config",
 )  # fmt: skip
+_PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "nora", "mica")  # of `init_lora_weights`
 
 Group = tuple[str, ...]
 
@@ -56,8 +58,8 @@ class AdapterLayout:
             raise UserError("model: the adapter's `target_modules` must be a list. Merge it with PEFT and train that.")
         used = [key for key in _UNSUPPORTED if saved.get(key)]
         used += [key for key, plain in (("peft_type", "LORA"), ("bias", "none")) if saved.get(key, plain) != plain]
-        if str(saved.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq", "lora_ga")):
-            used.append("init_lora_weights")  # these also change the base weights
+        if str(saved.get("init_lora_weights", True)).lower() not in _PLAIN_STARTS:
+            used.append("init_lora_weights")  # the others also change the base weights
         if used:
             raise UserError(f"model: the adapter's `{used[0]}` is not supported. Merge it with PEFT and train that.")
         for key, given, own in (("rank", lora.rank, saved["r"]), ("alpha", lora.alpha, saved["lora_alpha"])):

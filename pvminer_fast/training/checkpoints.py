@@ -8,14 +8,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from huggingface_hub import save_torch_state_dict
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.errors import UserError
-from pvminer_fast.storage import atomic, check_version, partial_path, publish, remove
+from pvminer_fast.storage import abandon, atomic, begin, check_version, os_errors, partial_path, publish, remove
 from pvminer_fast.training import ranks
 from pvminer_fast.training.engine import MOMENTS
 from pvminer_fast.training.trainer import Trainer
@@ -42,31 +41,34 @@ def complete_checkpoints(folder: Path) -> list[Path]:
     return [checkpoint for checkpoint in sorted(folder.glob("step-*")) if _is_complete(checkpoint)]
 
 
+def prune_checkpoints(folder: Path, keep: int) -> None:
+    for old in complete_checkpoints(folder)[:-keep]:
+        remove(old)
+
+
 def save_checkpoint(trainer: Trainer, folder: Path) -> None:
     checkpoint = folder / f"step-{trainer.done:08d}"
     partial, engine = partial_path(checkpoint), trainer.engine
-
-    def start() -> None:
-        for leftover in folder.glob(partial_path(folder / "step-*").name):
-            remove(leftover)
-        partial.mkdir(parents=True)
 
     def finish() -> None:
         state = {"version": VERSION, "step": trainer.done, "parameters": list(engine.parameters)}
         (partial / STATE_FILE).write_text(json.dumps(state))
         publish(checkpoint)
-        for old in complete_checkpoints(folder)[: -trainer.config.training.keep_checkpoints]:
-            remove(old)
+        prune_checkpoints(folder, trainer.config.training.keep_checkpoints)
 
-    ranks.on_first(start)
+    ranks.on_first(lambda: begin(checkpoint).mkdir())
+    failure = None  # a rank that cannot write goes on gathering with the others, so that all stop together
     for index, name in enumerate(engine.parameters):
         tensors = {part: engine.whole(name, part).flatten() for part in PARTS}
-        if index % ranks.count() == ranks.rank():
+        if index % ranks.count() == ranks.rank() and not failure:
             try:
-                save_file(tensors, partial / f"{name}.safetensors")
-            except SafetensorError as error:  # how safetensors reports a full disk
-                raise UserError(f"Cannot write {checkpoint}: {error}. Earlier checkpoints are whole.") from None
-    dist.barrier()
+                with os_errors(checkpoint):
+                    save_file(tensors, partial / f"{name}.safetensors")
+            except OSError as error:
+                failure = error.strerror
+    if failure := next(filter(None, ranks.from_all(failure)), None):
+        ranks.on_first(lambda: abandon(checkpoint))
+        raise UserError(f"Cannot write {checkpoint}: {failure}. Earlier checkpoints are whole; mend that and resume.")
     ranks.on_first(finish)
 
 

@@ -48,7 +48,7 @@ def export(model: str, output: Path, dtype: str = "auto") -> None:
     source.check_trainable()
     merge, shards = adapter_merger(source), source.fetch_weights()
     with atomic(output.resolve()) as folder:
-        folder.mkdir(mode=0o700)
+        folder.mkdir()
         index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}
         for shard in tqdm(shards, "export", unit="shard", disable=len(shards) == 1):
             weights = load_file(shard)

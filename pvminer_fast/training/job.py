@@ -1,7 +1,8 @@
 """A training job from start to end: checks, reference pass, steps, checkpoints and the result."""
 
 import logging
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import torch
@@ -11,52 +12,69 @@ from pvminer_fast.batching.steps import Examples, steps_per_epoch, token_saving
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.config import Config
 from pvminer_fast.errors import UserError
+from pvminer_fast.planning.shapes import ModelShape
+from pvminer_fast.precision import choose_dtype
 from pvminer_fast.training import ranks
+from pvminer_fast.training.adapter import AdapterLayout
 from pvminer_fast.training.checkpoints import load_checkpoint, save_checkpoint, save_output
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.metrics_log import MetricsLog
 from pvminer_fast.training.model import load_model
 from pvminer_fast.training.output_dir import OutputDir, run_identity
 from pvminer_fast.training.reference import ReferenceCache, model_fingerprint
-from pvminer_fast.training.stopping import Stopped, StopSignal
+from pvminer_fast.training.stopping import Stopped, StopSignal, stop_signal
 from pvminer_fast.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+_LESS_MEMORY = "`training.offload=all`, or more GPUs"
 
 
 def run_job(config: Config, tokenizer: ChatTokenizer, examples: Examples, validation: Examples) -> Path:
     output, source = OutputDir(config), tokenizer.source
-    with ranks.process_group(), output.locked(), StopSignal() as stop:
+    with stop_signal() as stop, ranks.process_group(), output.locked():
         if ranks.rank():
             logging.getLogger("pvminer_fast").setLevel(logging.ERROR)
-        setup = Setup.resolve(config, source.config, source.adapter_config)
-        layout, precision = setup.adapter, {2: "bf16", 4: "fp32"}[setup.dtype.itemsize]
+        layout = AdapterLayout.resolve(
+            ModelShape.from_config(source.config.to_dict()), config.lora, source.adapter_config
+        )
+        dtype = choose_dtype(config.training.precision, ranks.device(), config.training.kernels)
+        precision = {2: "bf16", 4: "fp32"}[dtype.itemsize]
         adapter = layout.load(source.adapter) if layout and source.adapter else None
         fingerprint = model_fingerprint(source)
         resolved = {"training.precision": precision, "lora": layout and f"rank {layout.rank}, alpha {layout.alpha:g}"}
-        progress = ranks.on_first(lambda: output.claim(run_identity(config, examples, fingerprint, resolved)))
+        progress = ranks.on_first(
+            lambda: output.claim(run_identity(config, examples, fingerprint, resolved), validation)
+        )
         if progress == output.result:
             log.info("Already trained: %s", output.result)
             return output.result
 
-        trainer = Trainer(setup, load_model(source, setup), examples, validation, adapter)
-        with closing(trainer.engine):
+        stop.check("while starting")
+        setup = Setup.resolve(config, source.config, source.adapter_config)  # probes the kernels
+        with _out_of_memory("Loading the model", _LESS_MEMORY):
+            trainer = Trainer(setup, load_model(source, setup), examples, validation, adapter)
+        remedies = (
+            f"`training.tokens_per_micro_batch` below {trainer.budget}, `training.recompute=true`, {_LESS_MEMORY}"
+        )
+        with closing(trainer.engine), _out_of_memory("Training", remedies):
             _describe(trainer, precision)
             cache_folder = config.training.reference_cache or output.path / "reference"
             _score_reference(trainer, ReferenceCache(cache_folder, fingerprint, precision), stop)
             if progress:  # only now, as the reference is the model before any step
                 load_checkpoint(trainer, progress)
                 log.info("Resuming after step %d.", trainer.done)
-            try:
-                _train(trainer, output, tokenizer, stop)
-            except torch.OutOfMemoryError:
-                raise UserError(
-                    f"Step {trainer.done + 1} ran out of GPU memory. Run again with `training.tokens_per_micro_batch` "
-                    f"below {trainer.budget}, `training.recompute=true`, `training.offload=all`, or more GPUs."
-                ) from None
+            _train(trainer, output, tokenizer, stop)
             save_output(trainer, output.result, tokenizer)
         log.info("Saved %s", output.result)
     return output.result
+
+
+@contextmanager
+def _out_of_memory(what: str, remedies: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(f"{what} ran out of GPU memory. Run again with {remedies}.") from None
 
 
 def _describe(trainer: Trainer, precision: str) -> None:
@@ -83,8 +101,7 @@ def _score_reference(trainer: Trainer, cache: ReferenceCache, stop: StopSignal) 
             nonlocal bar
             bar = stack.enter_context(_bar("Reference", "example", total)) if bar is None else bar
             bar.update(scored - bar.n)
-            if stop.on_any_rank():
-                raise Stopped("in the reference pass")
+            stop.check("in the reference pass")
 
         trainer.score_reference(cache, report)
 
@@ -125,6 +142,8 @@ def _train(trainer: Trainer, output: OutputDir, tokenizer: ChatTokenizer, stop: 
                 save_output(trainer, output.adapters / f"step-{trainer.done:08d}", tokenizer)
             stopping = not last and stop.on_any_rank()
             if stopping or trainer.done % training.save_every == 0:
+                for own in logs.values():
+                    own.flush()
                 save_checkpoint(trainer, output.checkpoints)
             if stopping:
                 raise Stopped(f"after step {trainer.done}")

@@ -1,38 +1,41 @@
 """`output_dir`: one job at a time, and never a mixture of two different runs."""
 
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from pvminer_fast.batching.steps import Examples
-from pvminer_fast.config import RESULT_KEYS, Config
+from pvminer_fast.config import RESULT_KEYS, Config, flatten
 from pvminer_fast.errors import UserError
-from pvminer_fast.storage import atomic, check_version, lock_output_dir
+from pvminer_fast.storage import abandon_all, atomic, check_version, lock_folder
 from pvminer_fast.training import ranks
-from pvminer_fast.training.checkpoints import complete_checkpoints
+from pvminer_fast.training.checkpoints import complete_checkpoints, prune_checkpoints
 from pvminer_fast.training.reference import example_key
 from pvminer_fast.versions import versions
 
+log = logging.getLogger(__name__)
 VERSION = 1
 RECORD_FILE = "resolved_config.json"
 _OURS = ("adapter", "adapters", "model", "checkpoints", "metrics.jsonl", "validation.jsonl")
+# With the file's rows, these make the examples.
+_EXAMPLE_KEYS = ("data.codebook", "data.system", "data.template", "data.max_tokens", "data.too_long", "pairs.kinds")
 
 
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+def _examples_digest(examples: Examples) -> str:
+    return xxhash.xxh3_128_hexdigest("".join(map(example_key, examples)).encode())
 
 
 def run_identity(config: Config, examples: Examples, fingerprint: str, resolved: Mapping[str, Any]) -> dict[str, Any]:
     """Everything that changes the trained weights by more than rounding."""
     settings = config.model_dump(mode="json", include={"seed": True, "objective": True, "training": set(RESULT_KEYS)})
-    settings["deepspeed.gradient_clipping"] = config.deepspeed.get("gradient_clipping")
-    data = xxhash.xxh3_128_hexdigest("".join(map(example_key, examples)).encode())
-    return {"model": fingerprint, **dict(_flatten(settings)), **resolved, "data.train": data}
+    settings = dict(flatten(settings)) | config.deepspeed_result_settings
+    return {"model": fingerprint, **settings, **resolved, "data.train": _examples_digest(examples)}
 
 
 class OutputDir:
@@ -40,40 +43,71 @@ class OutputDir:
         self.config, self.path = config, config.output_dir
         self.checkpoints, self.adapters = self.path / "checkpoints", self.path / "adapters"
         self.result = self.path / ("adapter" if config.lora else "model")
+        self._record = self.path / RECORD_FILE
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         with ExitStack() as stack:
 
             def lock() -> None:
-                stack.enter_context(lock_output_dir(self.path / ".train.lock"))
+                stack.enter_context(lock_folder(self.path))
 
             ranks.on_first(lock)
             yield
 
-    def claim(self, identity: Mapping[str, Any]) -> Path | None:
+    def claim(self, identity: Mapping[str, Any], validation: Examples) -> Path | None:
         """Record this run, and return what it can go on from: its result, its last checkpoint or nothing."""
-        record = self.path / RECORD_FILE
+        earlier = self._read_record()
+        self._refuse_to_overwrite(recorded=bool(earlier))
         finished = [path for path in (self.path / "adapter", self.path / "model") if path.exists()]
         progress = [*complete_checkpoints(self.checkpoints), *finished]
-        if not record.exists():
-            if foreign := [name for name in _OURS if (self.path / name).exists()]:
-                raise UserError(f"{self.path / foreign[0]} was not written by this job. Choose another `output_dir`.")
-        elif progress or any(self.adapters.glob("step-*")):
-            self._refuse_changes(record, identity)
+        if progress or any(self.adapters.glob("step-*")):
+            self._refuse_changes(earlier, identity)
+        for name in _OURS:  # what a killed job was writing or pruning
+            abandon_all(self.path, name)
+            abandon_all(self.path / name, "step-*")
         if not finished:
-            contents = {"config": self.config.model_dump(mode="json"), "identity": identity, "versions": versions()}
-            with atomic(record) as partial:
-                partial.write_text(json.dumps({"version": VERSION, **contents}, indent=2) + "\n")
+            prune_checkpoints(self.checkpoints, self.config.training.keep_checkpoints)
+            validated_on = _examples_digest(validation)
+            if earlier.get("validation", validated_on) != validated_on:
+                self._set_validation_aside()
+            contents = {"config": self.config.model_dump(mode="json"), "identity": identity, "validation": validated_on}
+            with atomic(self._record) as partial:
+                partial.write_text(
+                    json.dumps({"version": VERSION, **contents, "versions": versions()}, indent=2) + "\n"
+                )
         return progress[-1] if progress else None
 
-    def _refuse_changes(self, record: Path, identity: Mapping[str, Any]) -> None:
-        earlier = json.loads(record.read_bytes())
-        check_version(record, earlier["version"], VERSION)
+    def _read_record(self) -> dict[str, Any]:
+        if not self._record.exists():
+            return {}
+        try:
+            earlier = json.loads(self._record.read_bytes())
+            check_version(self._record, earlier["version"], VERSION)
+            return earlier | {key: dict(earlier[key]) for key in ("config", "identity")}
+        except (ValueError, LookupError, TypeError):
+            raise _foreign(self._record) from None
+
+    def _refuse_to_overwrite(self, *, recorded: bool) -> None:
+        data = self.config.data
+        inputs = [Path(path).resolve() for path in (data.train, data.validation, data.test, self.config.model) if path]
+        for path in (self.path / name for name in _OURS):
+            if any(source.is_relative_to(path.resolve()) for source in inputs):
+                raise UserError(f"{path} is an input, and training writes there. Choose another `output_dir`.")
+            if path.exists() and not recorded:
+                raise _foreign(path)
+
+    def _refuse_changes(self, earlier: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+        before, now = (dict(flatten(values)) for values in (earlier["config"], self.config.model_dump(mode="json")))
+        causes = ", ".join(f"`{key}`" for key in _EXAMPLE_KEYS if before.get(key) != now[key])
+        digests = {
+            "model": "`model` has other contents",
+            "data.train": f"the examples of `data.train` changed with {causes}"
+            if causes
+            else "`data.train` has other contents (its rows, or the codebook, template or tokenizer for them)",
+        }
         changes = [
-            f"`{key}` has other contents"
-            if key in ("model", "data.train")
-            else f"`{key}` was {old}, not {identity[key]}"
+            digests.get(key, f"`{key}` was {old}, not {identity[key]}")
             for key, old in earlier["identity"].items()
             if identity.get(key, old) != old
         ]
@@ -81,3 +115,14 @@ class OutputDir:
             raise UserError(
                 f"{self.path} holds a different run: {'; '.join(changes)}. Undo that, or change `output_dir`."
             )
+
+    def _set_validation_aside(self) -> None:
+        """Validation data changes no weight, so it may change; but figures on two sets must not form one curve."""
+        if (lines := self.path / "validation.jsonl").exists():
+            names = (self.path / f"validation-earlier-{number}.jsonl" for number in count(1))
+            aside = lines.rename(next(path for path in names if not path.exists()))
+            log.warning("`data.validation` has changed. The figures on the earlier data are now in %s.", aside)
+
+
+def _foreign(path: Path) -> UserError:
+    return UserError(f"{path} was not written by this job. Choose another `output_dir`.")

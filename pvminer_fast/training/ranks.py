@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -36,6 +37,7 @@ def process_group() -> Iterator[None]:
     global _own_group
     _read_launcher()
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's calls
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device")  # a single rank binds none
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # would take half a minute to compile
     backend = "nccl" if torch.cuda.is_available() else "gloo"
@@ -55,7 +57,9 @@ def process_group() -> Iterator[None]:
             store=store,
             rank=int(os.environ["RANK"]),
             world_size=int(os.environ["WORLD_SIZE"]),
-            device_id=device() if backend == "nccl" else None,
+            # As DeepSpeed does: with one rank, a bound device makes its `new_group` fail on some hosts.
+            device_id=device() if backend == "nccl" and store is None else None,
+            timeout=timedelta(hours=1),  # NCCL's 10 minutes can pass while the first rank writes a large model
         )
         _own_group = True
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
@@ -99,16 +103,24 @@ def from_all(value: T) -> list[T]:
     return values
 
 
+def on_any(flag: bool) -> bool:
+    if count() == 1:
+        return flag
+    flags = torch.tensor([int(flag)], device=device())
+    dist.all_reduce(flags)
+    return bool(flags.item())
+
+
 def on_first(action: Callable[[], T]) -> T:
-    """Run `action` on the first rank, and give every rank its result or its UserError."""
+    """Run `action` on the first rank, and give every rank its result, its UserError or its OSError."""
     outcome: list[Any] = [None]
     if rank() == 0:
         try:
             outcome = [action()]
-        except UserError as error:
+        except (UserError, OSError) as error:
             outcome = [error]
     if count() > 1:
         dist.broadcast_object_list(outcome)
-    if isinstance(outcome[0], UserError):
+    if isinstance(outcome[0], UserError | OSError):
         raise outcome[0]
     return outcome[0]

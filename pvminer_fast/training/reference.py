@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from uuid import uuid4
 
 import numpy as np
 import xxhash
@@ -54,6 +55,5 @@ class ReferenceCache:
         return found
 
     def write(self, logprobs: Mapping[str, np.ndarray]) -> None:
-        name = xxhash.xxh3_64_hexdigest("".join(sorted(logprobs)).encode())
-        with atomic(self.folder / f"{name}.safetensors") as partial:
+        with atomic(self.folder / f"{uuid4().hex}.safetensors") as partial:  # another job may be writing the same
             save_file(dict(logprobs), partial, {"version": str(VERSION)})

@@ -2,14 +2,16 @@
 
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
-from typing import Any, Self
 
-import torch
-import torch.distributed as dist
+import psutil
 
 from pvminer_fast.errors import UserError
-from pvminer_fast.training import ranks
+
+_LAUNCHERS = {"deepspeed", "deepspeed.launcher.launch", "torchrun", "torch.distributed.run"}
 
 
 class Stopped(UserError):
@@ -17,31 +19,57 @@ class Stopped(UserError):
         super().__init__(f"Stopped by a signal {where}. Run the same command again to resume.")
 
 
+def _launchers() -> list[int]:
+    """The process ids of the launchers above this process, the nearest first."""
+    found = []
+    with suppress(psutil.Error):
+        process = psutil.Process().parent()
+        while process and _LAUNCHERS & {Path(word).name for word in process.cmdline()[:4]}:
+            found.append(process.pid)
+            process = process.parent()
+    return found
+
+
 class StopSignal:
-    """While entered, SIGTERM, SIGUSR1 and a first Ctrl-C only leave a note."""
+    """A note of a signal. A launcher's death counts as one: `deepspeed` dies of a signal without passing it on."""
 
     def __init__(self) -> None:
         self._received = False
-        self._earlier: dict[int, Any] = {}
+        self._ranks = 0  # until the job has started
+        self._launchers = _launchers()
 
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            numbers = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT
-            self._earlier = {number: signal.signal(number, self._note) for number in numbers}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._earlier.items():
-            signal.signal(number, handler)
-
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and self._received and ranks.count() == 1:  # launchers repeat a Ctrl-C to ranks
+    def note(self, number: int, frame: FrameType | None) -> None:
+        # A second Ctrl-C ends the job at once, but not on several ranks, whose launcher repeats the first.
+        if number == signal.SIGINT and (self._ranks == 0 or (self._received and self._ranks == 1)):
             raise KeyboardInterrupt
         self._received = True
 
     def on_any_rank(self) -> bool:
-        if ranks.count() == 1:
-            return self._received
-        flags = torch.tensor([int(self._received)], device=ranks.device())
-        dist.all_reduce(flags)
-        return bool(flags.item())
+        from pvminer_fast.training import ranks  # signals are noted from before torch is imported
+
+        self._ranks = ranks.count()
+        orphaned = bool(self._launchers) and _launchers() != self._launchers
+        return ranks.on_any(self._received or orphaned)
+
+    def check(self, where: str) -> None:
+        if self.on_any_rank():
+            raise Stopped(where)
+
+
+_entered: list[StopSignal] = []
+
+
+@contextmanager
+def stop_signal() -> Iterator[StopSignal]:
+    """Within the block, SIGTERM, SIGUSR1 and a first Ctrl-C only leave a note. An inner block reads the outer's."""
+    stop = _entered[0] if _entered else StopSignal()
+    numbers = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    earlier = {number: signal.signal(number, stop.note) for number in numbers if in_main_thread}
+    _entered.append(stop)
+    try:
+        yield stop
+    finally:
+        _entered.pop()
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
