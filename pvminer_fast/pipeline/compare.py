@@ -20,7 +20,7 @@ from pvminer_fast.schema import merge, validate
 
 log = logging.getLogger(__name__)
 OUTPUTS = {
-    "comparison.json": lambda comparison: comparison.model_dump_json(indent=1) + "\n",
+    "comparison.json": Comparison.as_json,
     "comparison.md": as_markdown,
     "comparison.svg": as_svg,
 }
@@ -91,6 +91,6 @@ def _score(stages: Stages, name: str, model: Path) -> dict[str, Trial]:
 
 
 def _publish(comparison: Comparison, ledger: Ledger) -> None:
-    key = digest(comparison.model_dump_json())
+    key = digest(comparison.as_json())
     for name, render in OUTPUTS.items():
         ledger.stage(name, key, partial(write_text, text=render(comparison)))

@@ -11,8 +11,8 @@ from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.metrics import METRICS, Difference, Evaluation, interval, resampled_f1, score
 from pvminer_fast.annotations.predictions import Reply
-from pvminer_fast.annotations.tables import FORMAT_VERSION
 from pvminer_fast.pipeline.arms import BASELINE, CONTROL
+from pvminer_fast.pipeline.records import Record
 
 
 class Trial(NamedTuple):
@@ -40,8 +40,7 @@ class SplitFigures(BaseModel):
     arms: dict[str, dict[str, Figure]]  # by arm, then metric
 
 
-class Comparison(BaseModel):
-    format_version: int = FORMAT_VERSION
+class Comparison(Record):
     seeds: list[int]
     splits: dict[str, SplitFigures]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from pvminer_fast.annotations.outputs import write_text
 from pvminer_fast.annotations.tables import FORMAT_VERSION
 from pvminer_fast.errors import UserError
-from pvminer_fast.storage import check_version, remove
+from pvminer_fast.storage import check_version, make_folder, remove
 
 log = logging.getLogger(__name__)
 LEDGER_FILE, EARLIER = "run.json", "earlier"
@@ -28,7 +28,9 @@ class Ledger:
                 self._stages = {name: (key, finished) for name, (key, finished) in stored["stages"].items()}
                 self.weights = stored.get("weights", {})
             except (ValueError, LookupError, TypeError, AttributeError):
-                raise UserError(f"{self._path} was not written by `run`. Choose another `output_dir`.") from None
+                raise UserError(
+                    f"{self._path} was not written by `run` or `compare`. Choose another `output_dir`."
+                ) from None
 
     def check_outputs(self, names: Iterable[str], inputs: Iterable[Path]) -> None:
         """Refuse to start where a stage would replace an input, or a file that no run wrote."""
@@ -36,9 +38,11 @@ class Ledger:
         for name in names:
             path = self.folder / name
             if any(source.is_relative_to(path.resolve()) for source in sources):
-                raise UserError(f"{path} is an input, and `run` writes there. Choose another `output_dir`.")
+                raise UserError(f"{path} is an input, and this command writes there. Choose another `output_dir`.")
             if path.exists() and name not in self._stages:
-                raise UserError(f"{path} was not written by `run`. Move it, or choose another `output_dir`.")
+                raise UserError(
+                    f"{path} was not written by `run` or `compare`. Move it, or choose another `output_dir`."
+                )
 
     def stage(self, name: str, key: str, work: Callable[[Path], object], result: str = "") -> Path:
         """Have `work` write the output `name`, unless it is finished under this key. Return its path.
@@ -53,13 +57,13 @@ class Ledger:
         log.info("%s: %s", name, {"": "starting", key: "continuing"}.get(old_key, "redoing after a change"))
         if result and old_key != key and path.exists():
             remove(self._aside(name, old_key))
-            self._aside(name, old_key).parent.mkdir(0o700, exist_ok=True)
+            make_folder(self.folder / EARLIER)
             path.rename(self._aside(name, old_key))
         self._record(name, key, finished=False)
         if result and not path.exists() and self._aside(name, key).exists():
             self._aside(name, key).rename(path)
         if not result or not (path / result).exists():
-            path.parent.mkdir(0o700, exist_ok=True)
+            make_folder(path.parent)
             work(path)
         self._record(name, key, finished=True)
         return path / result

@@ -66,7 +66,7 @@ def render_report(folder: Path, results: Results, config: Config, codebook: Code
     return environment.get_template("report.html.jinja").render(
         results=results,
         config=config,
-        findings=Findings.model_validate_json((folder / "check.json").read_bytes()),
+        findings=Findings.load(folder / "check.json"),
         metrics=METRICS,
         rates=phrases.RATES,
         levels=[level for level in levels if level["labels"]],

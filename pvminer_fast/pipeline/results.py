@@ -1,16 +1,12 @@
 """What a run found, and where it keeps the data and predictions behind that."""
 
-import json
-from pathlib import Path
 from statistics import fmean
-from typing import Self
 
 from pydantic import BaseModel, computed_field
 
 from pvminer_fast.annotations.metrics import Difference, Evaluation
-from pvminer_fast.annotations.tables import FORMAT_VERSION
 from pvminer_fast.pipeline.phrases import percent
-from pvminer_fast.storage import check_version
+from pvminer_fast.pipeline.records import Record
 
 HELD_OUT = ("validation", "test")
 
@@ -43,16 +39,9 @@ class ModelScores(BaseModel):
         return f"{self.title}: the saved adapters have mean F1 {merits} on validation, so {best} is used."
 
 
-class Results(BaseModel):
-    format_version: int = FORMAT_VERSION
+class Results(Record):
     models: dict[str, ModelScores]  # `sft`, then `preference` unless the objective is sft
     margin: float = 0.0  # what preference training must gain in merit: one standard error of that gain
-
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        stored = json.loads(path.read_bytes())
-        check_version(path, stored["format_version"], FORMAT_VERSION)
-        return cls.model_validate(stored)
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -88,7 +88,7 @@ class _Run(Stages):
         def work(path: Path) -> None:
             margin = self._standard_error() if "preference" in chosen else 0.0
             results = Results(models={name: scores(name) for name in chosen}, margin=margin)
-            write_text(path, results.model_dump_json(indent=1) + "\n")
+            write_text(path, results.as_json())
 
         inputs = [*map(self.split, HELD_OUT), *(self.predictions(name, at) for name in chosen for at in HELD_OUT)]
         candidates = [choice.candidates for choice in chosen.values() if choice.candidates]

@@ -21,7 +21,7 @@ from pvminer_fast.pipeline.ledger import Ledger
 from pvminer_fast.pipeline.processes import predict_in_process, train_in_process
 from pvminer_fast.pipeline.results import HELD_OUT, data_name, predictions_name
 from pvminer_fast.source import ModelSource
-from pvminer_fast.storage import lock_output_dir
+from pvminer_fast.storage import lock_folder
 
 log = logging.getLogger(__name__)
 SPLITS = ("train", *HELD_OUT)
@@ -52,7 +52,7 @@ def open_ledger(config: Config, outputs: Iterable[str]) -> Iterator[Ledger]:
     """Hold `output_dir` against other runs, once sure that writing `outputs` there harms no file."""
     data, folder = config.data, config.output_dir.absolute()
     inputs = [data.train, data.validation, data.test, data.codebook, data.template, config.model]
-    with lock_output_dir(folder / ".run.lock"):
+    with lock_folder(folder):
         ledger = Ledger(folder)
         ledger.check_outputs(outputs, (resolve(source) for source in inputs if source and "{" not in str(source)))
         yield ledger
@@ -91,7 +91,7 @@ class Stages:
         path = self.ledger.stage(
             "check.json", key, lambda path: write_text(path, check(config).model_dump_json(indent=1))
         )
-        for warning in Findings.model_validate_json(path.read_bytes()).warnings:
+        for warning in Findings.load(path).warnings:
             log.warning("Warning: %s", warning)
 
     def train_sft(self, config: Config) -> Path:
@@ -112,6 +112,7 @@ class Stages:
             "training": {*RESULT_KEYS, "precision"},
         }
         settings = config.model_dump(mode="json", include=fields)
+        settings |= {key: value for key, value in config.deepspeed_result_settings.items() if value is not None}
         key = digest(
             settings,
             source.base_name,
@@ -126,7 +127,7 @@ class Stages:
         return self.ledger.stage(name, key, work, result="adapter" if config.lora else "model")
 
     def prediction_key(self, model: Path, split: str) -> str:
-        settings = self.config.predict.model_dump(exclude={"batch_size"})
+        settings = self.config.predict.result_settings
         return digest(settings, self.digest_of(model), file_digest(self.split(split)), self.prompt_key)
 
     def predict(self, name: str, model: Path, split: str) -> Path:

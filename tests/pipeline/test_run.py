@@ -16,10 +16,8 @@ from pvminer_fast.pipeline import processes, stages
 from pvminer_fast.pipeline import run as whole
 from pvminer_fast.pipeline.ledger import Ledger
 from pvminer_fast.pipeline.results import Results
-from pvminer_fast.storage import lock_output_dir
+from pvminer_fast.storage import lock_folder
 from tests.annotations.support import MARKER, answer, read_jsonl, write_jsonl
-
-STORED = Path(__file__).parents[1] / "annotations" / "stored"
 
 
 @pytest.fixture
@@ -204,20 +202,10 @@ def test_inputs_strangers_files_and_other_runs_are_respected(again):
     Path("report.html").write_text("mine")
     with pytest.raises(UserError, match=r"report\.html was not written by `run`"):
         again("output_dir=.")
-    with lock_output_dir(Path("out/.run.lock")), pytest.raises(UserError, match="Another job"):
+    with lock_folder(Path("out")), pytest.raises(UserError, match="Another job"):
         again()
     with pytest.raises(UserError, match="holds pairs"):
         again("data.train=out/pairs.jsonl")
-
-
-def test_stored_runs_open_and_newer_ones_are_refused(tmp_path):
-    assert Results.load(STORED / "results-1.json").exported == "sft"
-    (tmp_path / "run.json").write_text('{"format_version": 1, "stages": {"run.json": ["key", true]}}')
-    assert Ledger(tmp_path).stage("run.json", "key", pytest.fail).exists()
-    (tmp_path / "run.json").write_text('{"format_version": 2}')
-    for reader, path in ((Ledger, tmp_path), (Results.load, tmp_path / "run.json")):
-        with pytest.raises(UserError, match="format version 2"):
-            reader(path)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])

@@ -1,0 +1,23 @@
+"""What a stage found, kept as a JSON file with a format version."""
+
+import json
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+from pvminer_fast.annotations.tables import FORMAT_VERSION
+from pvminer_fast.storage import check_version
+
+
+class Record(BaseModel):
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        stored = json.loads(path.read_bytes())
+        check_version(path, stored["format_version"], FORMAT_VERSION)
+        return cls.model_validate(stored)
+
+    def as_json(self) -> str:
+        return self.model_dump_json(indent=1) + "\n"
