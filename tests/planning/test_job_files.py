@@ -5,50 +5,20 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
 
 from pvminer_fast.config import load_config
 from tests.support import launch
+from tests.support.slurm import SRUN, submit
 
-SCONTROL = """#!/bin/bash
-if [[ $1 == show ]]; then printf '127.0.0.1\\n127.0.0.1\\n'; else echo "scontrol $*"; fi
-"""
-SRUN = """#!/bin/bash
-shift
-export SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=0
-SLURM_PROCID=1 "$@" &
-other=$!
-SLURM_PROCID=0 "$@" && wait $other
-"""
 UNTIL_SIGNALLED = """#!/bin/bash
 trap 'sleep 0.3; echo saved; exit 1' USR1 TERM
 touch started
 while true; do sleep 0.05; done
 """
-
-
-def submit(script, srun, *arguments):
-    programs = script.parent / "bin"
-    programs.mkdir()
-    for name, text in {"scontrol": SCONTROL, "srun": srun}.items():
-        (programs / name).write_text(text)
-        (programs / name).chmod(0o700)
-    path = os.pathsep.join([str(programs), str(Path(sys.executable).parent), os.environ["PATH"]])
-    job_id = str(launch.free_port() % 10_000)
-    return subprocess.Popen(
-        ["bash", script, *arguments],
-        env=launch.environment(PATH=path, SLURM_JOB_ID=job_id, SLURM_JOB_NODELIST="node[1-2]"),
-        cwd=script.parent,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    )
 
 
 @pytest.fixture
@@ -75,20 +45,18 @@ def test_the_script_asks_for_the_planned_nodes_and_keeps_its_path_as_text(script
     assert cache.startswith("/tmp/")
 
 
-@pytest.mark.parametrize("pre_empted", [False, True])
-def test_a_signal_lets_the_ranks_save_and_only_the_time_limit_requeues(script, pre_empted):
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.kill, signal.SIGUSR1), (os.killpg, signal.SIGTERM), (os.kill, signal.SIGTERM)]
+)
+def test_a_signal_lets_the_ranks_save_and_only_the_time_limit_requeues(script, send, number):
     job = submit(script, UNTIL_SIGNALLED)
-    while job.poll() is None and not script.with_name("started").exists():
-        time.sleep(0.05)
+    launch.wait_until(job, script.with_name("started").exists)
     time.sleep(0.2)
-    if pre_empted:
-        os.killpg(job.pid, signal.SIGTERM)
-    else:
-        job.send_signal(signal.SIGUSR1)
+    send(job.pid, number)
     statuses, output = launch.finish([job], timeout=60)
     assert statuses == [1]
     assert "saved" in output
-    assert ("scontrol requeue" in output.partition("saved")[2]) != pre_empted
+    assert ("scontrol requeue" in output.partition("saved")[2]) == (number == signal.SIGUSR1)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="starts two ranks on the CPU")

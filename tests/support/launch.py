@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -22,20 +23,37 @@ def environment(**changes):
     } | changes
 
 
-def start_ranks(count, *arguments):
-    """One process a rank on the CPU, with the variables that srun sets."""
+def rank_variables(count):
+    """For each rank on the CPU, what srun sets."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "SLURM_STEP_NUM_TASKS": str(count)}
     return [
-        subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
-            env=environment(**shared, SLURM_PROCID=str(rank), SLURM_LOCALID=str(rank), CUDA_VISIBLE_DEVICES=""),
-            cwd=ROOT,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
+        shared | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank), "CUDA_VISIBLE_DEVICES": ""}
         for rank in range(count)
     ]
+
+
+def start(*command, cwd=ROOT, **variables):
+    """In a process group of its own, with this environment's programs on the path."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    return subprocess.Popen(
+        list(map(str, command)),
+        env=environment(**{"PATH": path} | variables),
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def start_ranks(count, *arguments):
+    return [start(sys.executable, *arguments, **own) for own in rank_variables(count)]
+
+
+def wait_until(process, ready):
+    while not ready():
+        assert process.poll() is None, finish([process])
+        time.sleep(0.01)
 
 
 def finish(processes, timeout=400):

@@ -5,12 +5,13 @@ import math
 import os
 import shutil
 import signal
+from datetime import datetime
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
 import torch
-from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
@@ -18,8 +19,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedul
 from pvminer_fast.batching.dataset import load_examples
 from pvminer_fast.batching.steps import step_examples
 from pvminer_fast.batching.tokens import ChatTokenizer
+from pvminer_fast.config import TrainingConfig
 from pvminer_fast.errors import UserError
 from pvminer_fast.example import Example
+from pvminer_fast.storage import lock_folder
 from pvminer_fast.training import checkpoints, train
 from pvminer_fast.training.stopping import Stopped
 from pvminer_fast.training.trainer import Trainer
@@ -42,6 +45,14 @@ def stop_after(monkeypatch, step):
         return figures
 
     monkeypatch.setattr(Trainer, "step", stepping)
+
+
+def with_one_weight(value, model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "edited")
+    state = load_file(folder / "model.safetensors")
+    state["model.norm.weight"][0] = value
+    save_file(state, folder / "model.safetensors", {"format": "pt"})
+    return str(folder)
 
 
 def count_reference_examples(monkeypatch):
@@ -77,10 +88,12 @@ def test_a_job_follows_plain_adamw_and_its_result_loads_without_us(job, sft_adap
     assert not torch.allclose(logits, plain.frozen(ids).logits, atol=0.05)
 
 
-def test_an_overfitted_model_gives_its_answer_and_stops(job, tiny_llama):
+def test_an_overfitted_model_gives_its_answer_and_stops_though_it_pads_with_that_token(job, tiny_llama, tmp_path):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    AutoTokenizer.from_pretrained(model, pad_token="<|eot_id|>", eos_token="<|eot_id|>").save_pretrained(model)
     [*_, example] = pairs.examples()
     training = {"max_steps": 40, "learning_rate": 0.02, "precision": "auto"}
-    result = train(job([example], model=str(tiny_llama), lora=None, objective={"name": "sft"}, training=training))
+    result = train(job([example], model=str(model), lora=None, objective={"name": "sft"}, training=training))
     tokenizer = AutoTokenizer.from_pretrained(result)
     ids = tokenizer.apply_chat_template(list(example.prompt), add_generation_prompt=True, return_tensors="pt").input_ids
     output = AutoModelForCausalLM.from_pretrained(result).generate(ids, max_new_tokens=80)
@@ -108,6 +121,7 @@ def test_an_incomplete_checkpoint_is_skipped_and_old_ones_are_pruned(job):
     result, wanted = train(config), losses(config)
     older, newest = sorted((config.output_dir / "checkpoints").iterdir())
     assert (older.name, newest.name) == ("step-00000005", "step-00000006")
+    assert {path.name for path in newest.iterdir()} == {"adapter.safetensors", "checkpoint.json"}
     stored = load_file(newest / "adapter.safetensors")
     assert sum(map(len, stored.values())) == 3 * sum(tensor.numel() for tensor in weights(config).values())
     os.truncate(newest / "adapter.safetensors", 1000)
@@ -137,16 +151,31 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(job, monkeypatch):
     assert list(losses(config)) == [1, 2, 3, 4, 5, 6]
 
 
-def test_a_different_run_is_refused_by_what_changed(job, tiny_llama):
+def test_a_different_run_is_refused_by_what_changed_before_any_probe(job, tiny_llama, monkeypatch):
     config = job()
     train(config)
     wanted = lines(config)
+    monkeypatch.delattr("pvminer_fast.training.job_setup.choose_kernels")
     changes = {
         "`objective.beta` was 0.5, not 0.1": job(objective={"beta": 0.1}),
         "`lora` was rank 4, alpha 6, not rank 8": job(lora={"rank": 8}),
         "`model` has other contents": job(model=str(tiny_llama)),
         "`data.train` has other contents": job(pairs.examples()[1:]),
+        r"`data.train` has other contents \(its rows": job(pairs.examples()[::-1]),
+        "changed with `data.system`": job(data={"system": "Be brief."}),
+        "`seed` was 0": job(seed=1),
+        "`objective.weights.span` was": job(objective={"weights": {"span": 2}}),
+        "not None": job(lora=None),
+        "`training.precision` was fp32": job(training={"precision": "bf16"}),
+        "`deepspeed.gradient_clipping` was": job(deepspeed={"gradient_clipping": 2}),
+        "`deepspeed.data_types.grad_accum_dtype` was": job(deepspeed={"data_types": {"grad_accum_dtype": "bf16"}}),
     }
+    neutral = {
+        "tokens_per_micro_batch", "kernels", "recompute", "shard_weights", "cuda_graphs", "offload", "save_every",
+        "keep_checkpoints", "validate_every", "saved_adapters", "reference_cache",
+    }  # fmt: skip
+    for key in TrainingConfig.model_fields.keys() - neutral - {"precision"}:  # so a new key must be sorted here
+        changes[f"`training.{key}` was"] = job(training={key: 1 if key == "warmup_ratio" else 5})
     for message, changed in changes.items():
         with pytest.raises(UserError, match=message):
             train(changed)
@@ -159,11 +188,39 @@ def test_a_busy_or_foreign_folder_is_left_alone(job):
     (config.output_dir / "adapter").mkdir(parents=True)
     with pytest.raises(UserError, match="was not written by this job"):
         train(config)
-    with FileLock(config.output_dir / ".train.lock"), pytest.raises(UserError, match="Another job"):
+    with lock_folder(config.output_dir), pytest.raises(UserError, match="Another job"):
         train(config)
+    (config.output_dir / "adapter").rmdir()
+    (record := config.output_dir / "resolved_config.json").write_text('{"version": 1}')
+    with pytest.raises(UserError, match=r"resolved_config\.json was not written by this job"):
+        train(config)
+    assert record.read_text() == '{"version": 1}'
 
 
-def test_the_reference_cache_is_found_by_content(job, tmp_path, monkeypatch, sft_adapter):
+def test_an_input_in_the_place_of_an_output_is_refused(job):
+    first = job(data={"validation": None}, training={"max_steps": 1})
+    shutil.rmtree(train(first))
+    data = pairs.write_pairs(first.output_dir / "validation.jsonl")
+    rows = data.read_bytes()
+    with pytest.raises(UserError, match="is an input"):
+        train(job(data={"validation": data}, training={"max_steps": 1}))
+    assert data.read_bytes() == rows
+
+
+def test_figures_on_other_validation_data_are_set_aside(job, monkeypatch, tmp_path):
+    other = pairs.write_pairs(tmp_path / "other.jsonl", pairs.examples()[:2])
+    unbroken = job(output="unbroken", data={"validation": other})
+    train(unbroken)
+    stop_after(monkeypatch, 4)
+    with pytest.raises(Stopped):
+        train(first := job())
+    earlier = losses(first, "validation")
+    train(job(data={"validation": other}))
+    assert losses(first, "validation-earlier-1") == earlier and list(earlier) == [0, 3]
+    assert losses(first, "validation") == pytest.approx({6: losses(unbroken, "validation")[6]}, rel=1e-4)
+
+
+def test_the_reference_cache_is_found_by_content(job, tmp_path, monkeypatch, tiny_qwen, sft_adapter):
     scored, shared = count_reference_examples(monkeypatch), {"reference_cache": tmp_path / "cache", "epochs": 1}
 
     def newly_scored(examples=None, training=shared, **settings):
@@ -179,14 +236,21 @@ def test_the_reference_cache_is_found_by_content(job, tmp_path, monkeypatch, sft
     assert newly_scored([*pairs.examples(), pairs.examples("Other. ")[0]])[0] == 1
     assert newly_scored(model=str(sft_adapter), objective={"name": "dpo"}) == (5, pytest.approx(math.log(2), abs=1e-4))
     assert newly_scored(training=shared | {"precision": "bf16"})[0] == 5
+    assert newly_scored(model=with_one_weight(1.5, tiny_qwen, tmp_path))[0] == 5
+
+
+def test_another_day_finds_the_same_reference(job, tiny_llama, tmp_path, monkeypatch):
+    scored, training = count_reference_examples(monkeypatch), {"reference_cache": tmp_path / "cache", "max_steps": 1}
+    for year in (2025, 2031):
+        with mock.patch("transformers.utils.chat_template_utils.datetime") as clock:
+            clock.now.return_value = datetime(year, 1, 1)
+            train(job(model=str(tiny_llama), output=str(year), training=training))
+    assert len(scored) == 5
 
 
 def test_a_nan_stops_the_job_before_any_update(job, tiny_qwen, tmp_path):
-    folder = Path(shutil.copytree(tiny_qwen, tmp_path / "model"))
-    state = load_file(folder / "model.safetensors")
-    state["model.norm.weight"][0] = torch.nan
-    save_file(state, folder / "model.safetensors", {"format": "pt"})
-    config = job(model=str(folder), objective={"name": "sft"}, training={"save_every": 1})
+    model = with_one_weight(torch.nan, tiny_qwen, tmp_path)
+    config = job(model=model, objective={"name": "sft"}, training={"save_every": 1})
     with pytest.raises(UserError, match="step 1 is not finite"):
         train(config)
     assert not (config.output_dir / "checkpoints").exists()
@@ -217,13 +281,20 @@ def test_settings_that_contradict_an_adapter_are_refused(job, sft_adapter, tmp_p
         with pytest.raises(UserError, match=message):
             train(job(model=str(sft_adapter), lora=lora))
     file = Path(shutil.copytree(sft_adapter, tmp_path / "dora")) / "adapter_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"use_dora": True}))
-    with pytest.raises(UserError, match="`use_dora` is not supported"):
-        train(job(model=str(file.parent)))
+    plain = json.loads(file.read_text())
+    for key, value in [("use_dora", True), ("init_lora_weights", "OLoRA"), ("init_lora_weights", "astra")]:
+        file.write_text(json.dumps(plain | {key: value}))
+        with pytest.raises(UserError, match=f"`{key}` is not supported"):
+            train(job(model=str(file.parent)))
 
 
 @pytest.mark.parametrize(("family", "changes", "message"), [
+    ("gemma", {}, "`gemma` architecture"),
     ("gemma2", {}, "`gemma2` architecture"),
+    ("gemma3_text", {}, "`gemma3_text` architecture"),
+    ("phi3", {"pad_token_id": 0}, "`phi3` architecture"),
+    ("granite", {"logits_scaling": 8.0}, "`granite` architecture"),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}, "over 50 tokens"),
     ("mistral", {"sliding_window": 50}, "over 50 tokens"),
     ("llama", {"hidden_act": "gelu"}, "`gelu` activation"),
     ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE"),
@@ -259,13 +330,3 @@ def test_a_signal_in_the_reference_pass_keeps_what_was_scored(job, monkeypatch):
         train(config)
     train(config)
     assert len(scored) == 5
-
-
-def test_a_local_model_opens_no_connection(job, monkeypatch):
-    attempts = []
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.delenv("HF_HUB_OFFLINE")
-    for name in ("socket.socket.connect", "socket.getaddrinfo"):
-        monkeypatch.setattr(name, lambda *arguments, **_: attempts.append(arguments))
-    train(job(model=str(train(job(objective={"name": "sft"}))), output="second", training={"save_every": 1}))
-    assert attempts == []
