@@ -24,6 +24,7 @@ setup(
         "huggingface-hub>=1",
         "jinja2>=3.1",
         "liger-kernel>=0.8.7,<0.9",
+        "llguidance>=1.9,<2",
         "matplotlib>=3.9",
         "numpy>=2",
         "openpyxl>=3.1",

@@ -59,6 +59,7 @@ class Evaluation(BaseModel):
     span: Metric
     triple: Metric
     rates: Rates
+    confidence_auroc: float | None = None  # null without both right and wrong triples that have a confidence
     against_baseline: dict[str, Difference] | None = None
 
     @property
@@ -82,12 +83,12 @@ def score(
     outside = sum(not codebook.allows(triple, one.direction) for one in messages for triple in one.triples)
     rates = _rates(messages, replies, outputs, codebook)
     evaluation = Evaluation(messages=len(messages), gold_outside_codebook=outside, rates=rates, **metrics)
+    evaluation.confidence_auroc = _confidence_auroc(messages, replies, outputs)
     if baseline is not None:
         other, _ = _tally(messages, [parse_output(reply.output) for reply in baseline], codebook)
         gains, spread = _f1(tallies.sum(0)) - _f1(other.sum(0)), resampled - _resampled_f1(other, messages)
         evaluation.against_baseline = {
-            name: Difference(f1=gains[index], interval=interval(spread[:, index]))
-            for index, name in enumerate(METRICS)
+            name: Difference(f1=gains[index], interval=interval(spread[:, index])) for index, name in enumerate(METRICS)
         }
     return evaluation
 
@@ -136,7 +137,7 @@ def _score(tally: Tallies) -> Score:
 
 def _resampled_f1(tallies: Tallies, messages: Sequence[Message]) -> Tallies:
     """F1 of each resample and metric. A group's messages are drawn together; every system gets the same draws."""
-    _, group_of = np.unique([message.group or message.id for message in messages], return_inverse=True)
+    _, group_of = np.unique(np.array([one.group or one.id for one in messages], object), return_inverse=True)
     groups = np.zeros((group_of.max() + 1, tallies[0].size))
     np.add.at(groups, group_of, tallies.reshape(len(messages), -1))
     rng, count = np.random.default_rng(0), len(groups)
@@ -152,6 +153,20 @@ def interval(values: Tallies) -> tuple[float, float]:
 
 def _mean(values: Sequence[float]) -> float | None:
     return sum(values) / len(values) if values else None
+
+
+def _confidence_auroc(messages: Sequence[Message], replies: Sequence[Reply], outputs: Sequence[Output]) -> float | None:
+    """The chance that a right triple has a higher confidence than a wrong one. A tie counts half."""
+    right: list[float] = []
+    wrong: list[float] = []
+    for message, reply, output in zip(messages, replies, outputs, strict=True):
+        for triple in reply.confidences.keys() & output.triples:
+            (right if triple in message.triples else wrong).append(reply.confidences[triple])
+    if not right or not wrong:
+        return None
+    wrong.sort()
+    below, not_above = np.searchsorted(wrong, right, "left"), np.searchsorted(wrong, right, "right")
+    return float(np.mean(below + not_above) / (2 * len(wrong)))
 
 
 def _rates(

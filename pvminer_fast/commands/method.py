@@ -12,7 +12,7 @@ from pvminer_fast.commands.options import ConfigFile, Overrides
 from pvminer_fast.config import load_config
 from pvminer_fast.errors import UserError
 from pvminer_fast.pipeline.settings import PredictConfig
-from pvminer_fast.schema import parse_yaml
+from pvminer_fast.schema import parse_yaml, with_numbers
 
 if TYPE_CHECKING:
     from pvminer_fast.annotations.codebook import Codebook
@@ -52,7 +52,8 @@ def run(config: ConfigFile, overrides: Overrides = None) -> None:
 
     settings = load_config(config, overrides or ())
     print_results(run_stages(settings))
-    usage = shlex.join(["predict", f"--model={settings.output_dir / 'model'}", *prompt_options(settings)])
+    options = [*prompt_options(settings), *["--constrained"] * settings.predict.constrained]
+    usage = shlex.join(["predict", f"--model={settings.output_dir / 'model'}", *options])
     print(f"Report: {settings.output_dir / 'report.html'}")
     print(f"Use the model: pvminer-fast {usage} --data FILE --output FILE")
 
@@ -88,6 +89,7 @@ def predict(
     max_new_tokens: Annotated[int, typer.Option(min=1, help="A longer reply is cut off.")] = _DEFAULTS.max_new_tokens,
     batch_size: Annotated[int, typer.Option(min=1, help="Messages under way at once.")] = _DEFAULTS.batch_size,
     precision: Annotated[Literal["auto", "bf16", "fp32"], typer.Option(help="Of a local model.")] = _DEFAULTS.precision,
+    constrained: Annotated[bool, typer.Option(help="Let a local model write only valid answers.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Drop another model's predictions in OUTPUT.")] = False,
     skip_too_long: Annotated[bool, typer.Option("--skip-too-long", help="Leave over-long prompts unanswered.")] = False,
     endpoint: Annotated[str | None, typer.Option(help="Send the messages to this OpenAI-compatible URL.")] = None,
@@ -95,7 +97,7 @@ def predict(
     timeout: Annotated[float, typer.Option(min=0.1, help="Seconds to wait for the endpoint's reply.")] = 600,
     extra_body: Annotated[str, typer.Option(help="A JSON object added to each request to the endpoint.")] = "{}",
 ) -> None:
-    """Write each message's greedy reply and its triples. Run again, it continues where it stopped."""
+    """Write each message's greedy reply and its triples with confidences. Run again, it continues where it stopped."""
     from pvminer_fast.inference.endpoint import Endpoint
     from pvminer_fast.inference.local import LocalModel
     from pvminer_fast.inference.predict import Predictor
@@ -103,7 +105,9 @@ def predict(
 
     predictor: Predictor
     if endpoint:
-        extra = json.loads(json.dumps(parse_yaml(extra_body, "--extra-body"), default=str))
+        if constrained:
+            raise UserError("--constrained needs a local model. Leave out either it or --endpoint.")
+        extra = json.loads(json.dumps(with_numbers(parse_yaml(extra_body, "--extra-body")), default=str))
         if not isinstance(extra, dict):
             raise UserError('--extra-body must be a JSON object, such as {"repetition_penalty": 1}.')
         key = os.environ.get("PVMINER_API_KEY")
@@ -111,7 +115,9 @@ def predict(
             endpoint, model, max_new_tokens, batch_size, retries, timeout, extra_body=extra, api_key=key
         )
     else:
-        settings = PredictConfig(max_new_tokens=max_new_tokens, batch_size=batch_size, precision=precision)
+        settings = PredictConfig(
+            max_new_tokens=max_new_tokens, batch_size=batch_size, precision=precision, constrained=constrained
+        )
         predictor = LocalModel(model, settings, skip_too_long=skip_too_long)
     replies = predict_file(predictor, data, _prompter(book, template, system), output, overwrite=overwrite)
     print(f"{output}: {len(replies):,} predictions, {sum(reply.cut_off for reply in replies):,} cut off")

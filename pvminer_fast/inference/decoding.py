@@ -22,11 +22,23 @@ class Row:
     limit: int  # on `answer`, the end-of-turn token included
     held: int = 0  # tokens that the model has seen, after the instruction
     answer: list[int] = field(default_factory=list)
-    stopped: bool = False  # by an end-of-turn token, which `answer` leaves out
+    logprobs: list[float] = field(default_factory=list)  # of `answer`
+    stopped: bool = False  # at its own end, not by the limit; `answer` leaves out the end-of-turn token
 
     @property
     def finished(self) -> bool:
         return self.stopped or len(self.answer) >= self.limit
+
+    def extend(self, tokens: Sequence[int], logprob: float = 0.0) -> None:
+        self.answer += tokens
+        self.pending += tokens
+        self.logprobs += [logprob] * len(tokens)
+
+
+def best_of(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's argmax, and its log-prob in fp32."""
+    top, places = logits.max(-1, keepdim=True)
+    return places[:, 0], -logits.float().sub(top).exp_().sum(-1).log()
 
 
 class Decoder:
@@ -68,6 +80,7 @@ class Decoder:
             if waiting and 4 * len(batch) <= 3 * memory.rows:
                 first = len(batch)
                 batch += (waiting.popleft() for _ in range(min(len(waiting), memory.rows - first)))
+                self._begin(batch[first:])
             self._advance(batch[first:], first)
             for slot in reversed(range(len(batch))):
                 if batch[slot].finished:
@@ -90,11 +103,17 @@ class Decoder:
             states = self._forward(tokens, start + step.places, step)
             for row, count in zip(rows, new, strict=True):
                 row.held, row.pending = row.held + count, row.pending[count:]
-        for row, token in zip(rows, self._head(states[step.last]).argmax(-1).tolist(), strict=True):
+        self._choose(rows, states[step.last])
+
+    def _begin(self, rows: list[Row]) -> None:
+        """Called when rows join the batch."""
+
+    def _choose(self, rows: list[Row], states: torch.Tensor) -> None:
+        tokens, logprobs = best_of(self._head(states))
+        for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
             row.stopped = token in self._stop_ids
             if not row.stopped:
-                row.answer.append(token)
-                row.pending.append(token)
+                row.extend([token], logprob)
 
     def _forward(self, tokens: Sequence[int], positions: torch.Tensor, step: Step | Memory) -> torch.Tensor:
         ids = torch.tensor([tokens], device=self._device)

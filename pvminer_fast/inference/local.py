@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.prompts import Prompter
+from pvminer_fast.annotations.triples import serialise
 from pvminer_fast.digests import digest, model_digest
 from pvminer_fast.errors import UserError
 from pvminer_fast.pipeline.settings import PredictConfig
@@ -28,25 +29,28 @@ class LocalModel:
     """
 
     def __init__(self, model: str, settings: PredictConfig | None = None, *, skip_too_long: bool = False) -> None:
-        self._name, self._settings, self._skip_too_long = model, settings or PredictConfig(), skip_too_long
+        self._name, self.settings, self._skip_too_long = model, settings or PredictConfig(), skip_too_long
 
     @cached_property
     def _source(self) -> ModelSource:
         return ModelSource.resolve(self._name)
 
     def identity(self) -> str:
-        return digest(model_digest(self._source), self._settings.max_new_tokens, self._settings.precision)
+        return digest(model_digest(self._source), self.settings.max_new_tokens, self.settings.precision)
 
     def replies(self, messages: Sequence[Message], prompter: Prompter) -> Iterator[tuple[int, Reply]]:
         import torch
 
         from pvminer_fast.batching.tokens import ChatTokenizer
+        from pvminer_fast.inference.confidence import confidences, spell
+        from pvminer_fast.inference.constrained import ConstrainedDecoder, Grammars
         from pvminer_fast.inference.decoding import Decoder, Row
         from pvminer_fast.inference.loading import load_merged
 
-        source, settings = self._source, self._settings
+        source, settings = self._source, self.settings
         source.check_trainable()
         chat = ChatTokenizer(source)
+        grammars = Grammars(chat, prompter.codebook) if settings.constrained else None
         chunks = (map(prompter.chat, messages[start : start + _CHUNK]) for start in range(0, len(messages), _CHUNK))
         prompts = [prompt for chunk in chunks for prompt in chat.prompt_ids(chunk)]
         room = self._room(prompts, messages)
@@ -55,14 +59,21 @@ class LocalModel:
             if room[index] > 0:
                 by_instruction[prompt.instruction.tobytes()].append(index)
             else:
-                yield index, Reply("", cut_off=True)
+                yield index, Reply(serialise(()) if settings.constrained else "", cut_off=True)
         try:
-            decoder = Decoder(load_merged(source, settings.precision), chat.stop_ids, settings.batch_size)
+            model, size = load_merged(source, settings.precision), settings.batch_size
+            decoder = (
+                ConstrainedDecoder(model, grammars, messages, size) if grammars else Decoder(model, chat.stop_ids, size)
+            )
             for group in by_instruction.values():
                 rows = (Row(at, prompts[at].rest.tolist(), min(room[at], settings.max_new_tokens)) for at in group)
                 for row in decoder.decode(prompts[group[0]].instruction.tolist(), rows):
-                    text = chat.tokenizer.decode(row.answer, clean_up_tokenization_spaces=False)
-                    yield row.index, Reply(text, cut_off=not row.stopped)
+                    found = confidences(*spell(chat.tokenizer.backend_tokenizer, row.answer), row.logprobs)
+                    if grammars:
+                        yield row.index, grammars.reply(messages[row.index], found, cut_off=not row.stopped)
+                    else:
+                        text = chat.tokenizer.decode(row.answer, clean_up_tokenization_spaces=False)
+                        yield row.index, Reply(text, not row.stopped, found)
         except torch.OutOfMemoryError:
             raise UserError("Out of GPU memory. Lower the batch size; the same command then continues.") from None
 

@@ -11,16 +11,19 @@ from tqdm import tqdm
 
 from pvminer_fast.annotations.messages import Message, read_messages
 from pvminer_fast.annotations.outputs import check_output, open_private, write_rows
-from pvminer_fast.annotations.predictions import Reply, prediction_row
+from pvminer_fast.annotations.predictions import Reply, prediction_row, read_confidences
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.annotations.tables import FORMAT_VERSION, json_line, resolve
+from pvminer_fast.digests import digest
 from pvminer_fast.errors import UserError
+from pvminer_fast.inference.grammar import Choices
+from pvminer_fast.inference.local import LocalModel
 from pvminer_fast.storage import check_version
 
 
 class Predictor(Protocol):
     def identity(self) -> str:
-        """Text that changes whenever the replies to the same prompts might."""
+        """Text that changes whenever the replies to the same prompts, under the same constraints, might."""
 
     def replies(self, messages: Sequence[Message], prompter: Prompter) -> Iterator[tuple[int, Reply]]:
         """Each message's index and reply, in any order."""
@@ -37,12 +40,13 @@ def predict(
     messages = read_messages(data, None)
     identity = predictor.identity()
     keys = [xxhash.xxh3_128_hexdigest(json.dumps([identity, prompter.chat(message)]).encode()) for message in messages]
+    if isinstance(predictor, LocalModel) and predictor.settings.constrained:  # a prompt need not show the constraints
+        keys = [digest(key, Choices.of(one, prompter.codebook)) for key, one in zip(keys, messages, strict=True)]
 
     def row(index: int) -> dict[str, Any]:
         return prediction_row(messages[index], done[keys[index]]) | {"key": keys[index]}
 
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
         with open_private(output) as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             done, whole_bytes = _read_progress(output)
@@ -78,7 +82,7 @@ def _read_progress(path: Path) -> tuple[dict[str, Reply], int]:
             try:
                 row = json.loads(line)
                 check_version(path, row["format_version"], FORMAT_VERSION)
-                done[row["key"]] = Reply(row["output"], row["cut_off"])
+                done[row["key"]] = Reply(row["output"], row["cut_off"], read_confidences(row.get("triples")))
             except (ValueError, LookupError, TypeError):
                 raise UserError(f"{path}, row {number} is damaged. Remove the row, or give another name.") from None
             end += len(line)

@@ -28,6 +28,12 @@ class PredictConfig(Section):
     max_new_tokens: PositiveInt = 1024
     batch_size: PositiveInt = 64
     precision: Literal["auto", "bf16", "fp32"] = "auto"
+    constrained: bool = False
+
+    @property
+    def result_settings(self) -> dict[str, object]:
+        """The settings that change the replies. Unconstrained runs keep the stage keys that they have always had."""
+        return self.model_dump(exclude={"batch_size"} if self.constrained else {"batch_size", "constrained"})
 
 
 class ReportConfig(Section):

@@ -48,6 +48,8 @@ def print_evaluation(evaluation: Evaluation, *, per_class: bool = False) -> None
             print_table([METRICS[name], "Messages", "Precision", "Recall", "F1"], rows)
     rates = ", ".join(f"{RATES[name]} {percent(rate)}" for name, rate in evaluation.rates)
     print(f"{evaluation.messages:,} messages. In percent: {rates}.")
+    if evaluation.confidence_auroc is not None:
+        print(f"Confidence ranks right triples above wrong ones with an AUROC of {evaluation.confidence_auroc:.3f}.")
     if evaluation.gold_outside_codebook:
         print(f"Warning: the codebook does not allow {evaluation.gold_outside_codebook:,} gold triples.")
 

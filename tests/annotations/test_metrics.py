@@ -1,4 +1,5 @@
 import json
+import random
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,7 @@ from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.files import evaluate
 from pvminer_fast.annotations.messages import Message, read_messages
 from pvminer_fast.annotations.metrics import score
-from pvminer_fast.annotations.predictions import Reply, read_replies
+from pvminer_fast.annotations.predictions import Reply, prediction_row, read_replies
 from pvminer_fast.annotations.splits import split_messages
 from pvminer_fast.annotations.triples import Triple
 from pvminer_fast.errors import UserError
@@ -67,12 +68,29 @@ def test_the_comparison_is_paired():
     assert gain.interval == pytest.approx((0.0208, 0.0592), abs=0.004)  # 0.04 +- 1.96 sqrt(0.04 * 0.96 / 400)
 
 
+def test_the_auroc_is_the_share_of_right_and_wrong_pairs_in_order(tmp_path):
+    rng, near = random.Random(0), MONEY._replace(span="no money")
+    messages = [Message(str(index), MESSAGE.text, (MONEY,)) for index in range(60)]
+    # Rounded for ties. Each reply repeats a triple, and has one without a confidence.
+    right, wrong = ([round(rng.random() ** power, 1) for _ in messages] for power in (1, 2))
+    replies = [
+        Reply(answer(near, MONEY, SORRY, near), False, {MONEY: good, near: bad})
+        for good, bad in zip(right, wrong, strict=True)
+    ]
+    gold = write_jsonl(tmp_path / "gold.jsonl", [message.as_row() for message in messages])
+    found = evaluate(gold, write_jsonl(tmp_path / "a.jsonl", map(prediction_row, messages, replies)), BOOK)
+    wins = sum((good > bad) + (good == bad) / 2 for good in right for bad in wrong)
+    assert found.confidence_auroc == pytest.approx(wins / 60**2)
+    for reply in (Reply(answer(MONEY, SORRY), False), Reply(answer(MONEY), False, {MONEY: 0.5})):
+        assert score(messages[:1], [reply], BOOK).confidence_auroc is None
+
+
 def test_replies_are_found_by_id_or_in_order_and_cut_offs_are_recognised(tmp_path):
     messages, rows = [MESSAGE, replace(MESSAGE, id="2")], [{"output": answer()}, {"output": '{"results": [{'}]
     by_id = [rows[1] | {"id": 2}, {"id": 3, "output": ""}, rows[0] | {"id": 1.0}]
     for written in (rows, by_id):
         replies = read_replies(write_jsonl(tmp_path / "a.jsonl", written), messages)
-        assert replies == [(answer(), False), ('{"results": [{', True)]
+        assert replies == [(answer(), False, {}), ('{"results": [{', True, {})]
 
 
 @pytest.mark.parametrize(

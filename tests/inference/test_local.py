@@ -78,7 +78,7 @@ def test_an_adapter_predicts_as_peft_does_whatever_the_generation_config_says(ti
     for index, message in enumerate(messages):
         ids = tokenizer.apply_chat_template(list(PROMPTER.chat(message)), add_generation_prompt=True)["input_ids"]
         reply, stopped = generate(model, ids, SETTINGS.max_new_tokens, stops)
-        assert found[index] == (tokenizer.decode(reply), not stopped)
+        assert found[index][:2] == (tokenizer.decode(reply), not stopped)
 
 
 def test_a_prompt_past_the_context_is_refused_by_id_or_counted_as_cut_off(tmp_path):
@@ -87,7 +87,7 @@ def test_a_prompt_past_the_context_is_refused_by_id_or_counted_as_cut_off(tmp_pa
     with pytest.raises(UserError, match=r"1 prompt\(s\) fill the model's 70 tokens, the first being m001"):
         list(islice(LocalModel(model, SETTINGS).replies(messages, prompter), 1))
     replies = dict(LocalModel(model, SETTINGS, skip_too_long=True).replies(messages, prompter))
-    assert replies[0] == ("", True)
+    assert replies[0] == ("", True, {})
     assert replies[1].output
 
 

@@ -30,7 +30,8 @@ class LastWord:
             if len(self.asked) == self.stop_after:
                 raise KeyboardInterrupt
             self.asked.append(message.text)
-            yield index, Reply(answer(("A", "b", message.text.split()[-1]), ("A", "b", "absent")), False)
+            last = ("A", "b", message.text.split()[-1])
+            yield index, Reply(answer(last, ("A", "b", "absent")), False, {last: 0.25})
 
 
 @pytest.fixture
@@ -42,9 +43,9 @@ def test_rows_are_in_order_private_and_have_offsets(data, tmp_path):
     predict(LastWord(), data, PROMPTER, output := tmp_path / "new" / "out.jsonl")
     rows = read_jsonl(output)
     assert [row["id"] for row in rows] == [f"message {number}" for number in (1, 2, 3, 4)]
-    assert [(one["Span"], one["start"], one["end"]) for one in rows[0]["triples"]] == [
-        ("one", 2, 5),
-        ("absent", None, None),
+    assert [(one["Span"], one["start"], one["end"], one["confidence"]) for one in rows[0]["triples"]] == [
+        ("one", 2, 5, 0.25),
+        ("absent", None, None, None),
     ]
     assert output.stat().st_mode & 0o777 == 0o600
 
