@@ -20,6 +20,11 @@ _EXPONENT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]{1,2}")
 _TAG = "tag:yaml.org,2002:"
 
 
+def _quoted(key: str) -> str:
+    """A file of messages can be given for one of settings, and any of its lines with a colon then has a key."""
+    return f"`{key}`" if re.fullmatch(r"[a-z0-9_.-]{1,40}", key) else "(not shown, as it may be a message's text)"
+
+
 class Section(BaseModel):
     """A group of settings in which an unknown key is an error that suggests the nearest one."""
 
@@ -32,7 +37,7 @@ class Section(BaseModel):
             if key not in cls.model_fields:
                 nearest = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
                 hint = f"Did you mean `{nearest[0]}`?" if nearest else f"The keys are {', '.join(cls.model_fields)}."
-                raise ValueError(f"unknown key `{key}`. {hint}")
+                raise ValueError(f"unknown key {f'`{key}`' if nearest else _quoted(str(key))}. {hint}")
         return values
 
 
@@ -95,7 +100,9 @@ class _Loader(yaml.SafeLoader):
         node, seen = super().compose_mapping_node(anchor), set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
+                raise yaml.MarkedYAMLError(
+                    problem=f"the key {_quoted(key.value)} is given twice", problem_mark=key.start_mark
+                )
             seen.add(key.value)
         return node
 
@@ -112,11 +119,14 @@ def parse_yaml(text: str | bytes, source: str | Path, *, as_written: bool = Fals
     """With `as_written`, for a file of names, `No` and `1.10` stay text too."""
     if len(text) > MAX_SETTINGS_BYTES:
         raise UserError(f"{source} is larger than {MAX_SETTINGS_BYTES >> 20} MiB. Check that it is the right file.")
+    text = decode(text, source) if isinstance(text, bytes) else text
     try:
-        return _Loader(decode(text, source) if isinstance(text, bytes) else text, as_written).get_single_data()
+        return _Loader(text, as_written).get_single_data()
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{source}{line}: {error.problem}. Mend the YAML.") from None
+        hint = " Its no-break spaces do not count as spaces." if "\u00a0" in text else ""
+        problem = re.sub(r"""(alias|tag|handle) ['"].*""", r"\1", str(error.problem))  # without the file's words
+        raise UserError(f"{source}{line}: {problem}. Mend the YAML.{hint}") from None
     except (yaml.YAMLError, ValueError, OverflowError):  # the last two from an escape that names no character
         raise UserError(f"{source} is not YAML text. Save it as UTF-8, without control characters.") from None
 

@@ -58,7 +58,7 @@ def test_anchors_and_merges_are_followed(load):
     (SMALLEST, "deepspeed.zero_optimization.stage=2", "can only be 3"),
     (SMALLEST, "deepspeed.gradient_accumulation_steps=2", "Use `training.examples_per_step`"),
     ("model: m\noutput_dir: out\n", "data.codebook=x", "data.train: this key is required"),
-    (SMALLEST + "data: {train: other}", "seed=1", "line 4: `data` is given twice"),
+    (SMALLEST + "data: {train: other}", "seed=1", "line 4: the key `data` is given twice"),
     (SMALLEST + "seed: !!python/object/apply:os.getpid []", "seed=1", "line 4"),
     (SMALLEST + "seed: !!int ten", "lora=null", "line 4: a value is not of its tag's type"),
     (SMALLEST + "version: 2\nnew: 1", "seed=1", "format version 2"),

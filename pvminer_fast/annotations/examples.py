@@ -10,11 +10,12 @@ from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.messages import Message, messages_from
 from pvminer_fast.annotations.pairs import PairBuilder
 from pvminer_fast.annotations.prompts import Chat, Prompter, with_system
-from pvminer_fast.annotations.tables import Row, read_rows
+from pvminer_fast.annotations.tables import Row, fold, read_rows
 from pvminer_fast.annotations.triples import serialise
 from pvminer_fast.config import Config
 from pvminer_fast.example import Example
 
+_ROLES = ("system", "user", "assistant", "tool", "ipython")  # chat templates leave out a turn of another, unannounced
 _TURNS_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 _HeldChat = tuple[tuple[str, Blocks], ...]  # each turn's role and content
@@ -90,6 +91,6 @@ def _read_turns(row: Row, column: str, role: str) -> Chat:
             raise row.error(f"`{column}` holds a list of turns as text. Save such pairs as JSON Lines or Parquet.")
         return ({"role": role, "content": text},) if text else ()
     turns = [row.inner(turn, f"each turn of `{column}`") for turn in row[column]]
-    if not all(turn.text("role") and "content" in turn for turn in turns):
-        raise row.error(f"each turn of `{column}` needs `role` and `content`.")
-    return tuple({"role": turn.text("role").strip().lower(), "content": turn.text("content")} for turn in turns)
+    if any(turn["content"] is None or fold(turn.text("role")) not in _ROLES for turn in turns):
+        raise row.error(f"each turn of `{column}` needs `content` and a `role`, one of {', '.join(_ROLES)}.")
+    return tuple({"role": fold(turn.text("role")), "content": turn.text("content")} for turn in turns)

@@ -29,8 +29,8 @@ class Prompter:
             self._template = environment.from_string(self.source)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"{self._name}, line {error.lineno}: {error.message} Mend the template.") from None
-        except (RecursionError, SyntaxError):  # Python's own limits, met in compiling it
-            raise UserError(f"{self._name} is nested too deeply. Mend the template.") from None
+        except (RecursionError, SyntaxError, ValueError):  # Python's own limits, met in compiling it
+            raise UserError(f"{self._name} is nested too deeply, or a number is too long. Mend it.") from None
         self._template.globals = dict(self._template.globals)  # every rendering copies them, slowly from a ChainMap
         # Plain values only: the sandbox would let a template call the codebook's methods.
         fields = codebook.model_dump() | {"has_directions": codebook.has_directions}

@@ -4,14 +4,19 @@ import csv
 import io
 import json
 import re
+import unicodedata
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import pydantic_core
 
 from pvminer_fast.errors import UserError
 from pvminer_fast.storage import check_version
@@ -28,15 +33,14 @@ MAX_CELL_CHARACTERS = 1_000_000
 _MAX_TITLE_ROWS = 50
 _KEY_COLUMNS = {"text", "query", "prompt", "chosen", "output"}  # each layout has one of these
 _VALUE_START = re.compile(r"[^\s\ufeff]")  # files joined with `cat` have a byte-order mark at each joint
-_DECODER = json.JSONDecoder()
 
 Records = Iterator[tuple[int, Any]]
 
 
 @lru_cache(maxsize=4096)
 def fold(name: str) -> str:
-    """A header or label without its case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_\-\u2010-\u2014\u200b\ufeff]+", "", name).casefold()
+    """A header or label without its case, spaces, hyphens and underscores, however its accents are stored."""
+    return re.sub(r"[\s_\-\u2010-\u2014\u200b\ufeff]+", "", unicodedata.normalize("NFC", name)).casefold()
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +74,8 @@ class Row:
         value = self[column]
         if isinstance(value, list | dict | bytes):
             raise self.error(f"`{column}` must be text.")
+        if isinstance(value, Decimal) and value == int(value):  # as databases export an id
+            value = int(value)
         if isinstance(value, float):
             value = None if value != value else int(value) if value.is_integer() else value
         text = "" if value is None else str(value)
@@ -135,39 +141,37 @@ def _row_too_long(path: Path, number: int) -> UserError:
 
 def _json(path: Path) -> Records:
     """One list of rows, or rows one after another; files of either kind go by either name."""
-    return _json_values(path, read_text(path, MAX_WHOLE_BYTES), 1)
-
-
-def _json_lines(path: Path) -> Records:
-    if path.stat().st_size <= STREAM_BYTES:
-        yield from _json(path)
-        return
-    with path.open("rb", buffering=1 << 20) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), b""), 1):
-            if len(line) > MAX_ROW_BYTES:
-                raise _row_too_long(path, number)
-            try:
-                text = line.decode()
-            except UnicodeDecodeError:
-                problem = f"a JSON Lines file over {STREAM_BYTES >> 20} MiB must be UTF-8. Save it so"
-                raise UserError(f"{path}, row {number}: {problem}.") from None
-            yield from _json_values(path, text, number)
-
-
-def _json_values(path: Path, text: str, line: int) -> Records:
+    text, decoder = read_text(path, MAX_WHOLE_BYTES), json.JSONDecoder()
     end = counted = 0
+    line = 1
     while found := _VALUE_START.search(text, end):
         line += text.count("\n", counted, found.start())
         counted = found.start()
         try:
-            value, end = _DECODER.raw_decode(text, counted)
+            value, end = decoder.raw_decode(text, counted)
         except json.JSONDecodeError as error:
-            inside = line + text.count("\n", counted, error.pos)
-            place = f"{error.msg.removesuffix(' at')} at line {inside}, column {error.colno}"
-            raise UserError(f"{path}, row {line}: not valid JSON ({place}). Mend it.") from None
+            raise UserError(f"{path}, row {line}: not valid JSON ({error}). Mend it.") from None
         except (RecursionError, ValueError):
             raise UserError(f"{path}, row {line}: nested too deeply, or a number is too long. Mend it.") from None
         yield from enumerate(value, 1) if isinstance(value, list) else [(line, value)]
+
+
+def _json_lines(path: Path) -> Records:
+    return _json(path) if path.stat().st_size <= STREAM_BYTES else _streamed(path)
+
+
+def _streamed(path: Path) -> Records:
+    with path.open("rb", buffering=1 << 20) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), b""), 1):
+            if len(line) > MAX_ROW_BYTES:
+                raise _row_too_long(path, number)
+            if line := line.removeprefix(BOM_UTF8).strip():
+                try:
+                    # `json` grows each long string in steps, which leaves a hole of that size in the heap.
+                    yield number, pydantic_core.from_json(line, cache_strings="keys")
+                except ValueError as error:
+                    remedy = f"A JSON Lines file over {STREAM_BYTES >> 20} MiB must be UTF-8, with a row on each line"
+                    raise UserError(f"{path}, row {number}: not valid JSON ({error}). {remedy}.") from None
 
 
 def _is_header(cells: Iterable[Any]) -> bool:
@@ -178,14 +182,19 @@ def _no_header(path: Path) -> UserError:
     return UserError(f"{path} has no header with a `text`, `query`, `prompt` or `output` column. Name the columns.")
 
 
+def _column_names(path: Path, header: Iterable[Any]) -> list[str]:
+    names = [fold(str(cell or "")) for cell in header]
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise UserError(f"{path}: two columns are named `{twice[0]}`. Rename or remove one.")
+    return names
+
+
 def _grid(path: Path, numbered: Iterator[tuple[int, Sequence[Any]]]) -> Records:
     """The rows under the header, which titles may precede."""
     header = next((cells for _, cells in islice(numbered, _MAX_TITLE_ROWS) if _is_header(cells)), None)
     if header is None:
         raise _no_header(path)
-    names = [fold(str(cell or "")) for cell in header]
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise UserError(f"{path}: two columns are named `{twice[0]}`. Rename or remove one.")
+    names = _column_names(path, header)
     for number, cells in numbered:
         if any(str(cell).strip() for cell in cells[len(names) :]):
             raise UserError(f"{path}, row {number}: more cells than headers. Quote text that holds the separator.")
@@ -200,10 +209,12 @@ def _csv(path: Path) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     stream.seek(0)
     # The separator is the one that cuts a header into most cells.
-    headers = [(len(cells), mark) for line in top for mark in ",;\t|" if _is_header(cells := _cut(line, mark))]
+    headers = [(cells, mark) for line in top for mark in ",;\t|" if _is_header(cells := _cut(line, mark))]
     if not headers:
         raise _no_header(path)
-    reader = csv.reader(stream, delimiter=max(headers[:4], key=lambda header: header[0])[1], strict=True)
+    header, mark = max(headers[:4], key=lambda found: len(found[0]))
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # as in `id, text`
+    reader = csv.reader(stream, delimiter=mark, skipinitialspace=spaced, strict=True)
     try:
         yield from _grid(path, enumerate(reader, 1))
     except csv.Error as error:
@@ -211,7 +222,7 @@ def _csv(path: Path) -> Records:
 
 
 def _cut(line: str, mark: str) -> list[str]:
-    return [cell.strip('" \n') for cell in line.split(mark)]
+    return [cell.replace('"', "") for cell in line.split(mark)]
 
 
 @contextmanager
@@ -246,6 +257,7 @@ def _parquet(path: Path) -> Records:
 
     with _refusing_damage(path, "Parquet. Write it again"):
         file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+        _column_names(path, file.schema_arrow.names)
         if file.metadata.num_rows > MAX_ROWS:
             raise _too_many_rows(path)
         # Repeated values are stored once, so the file's own figures are only a floor. Measure before keeping anything.
@@ -261,13 +273,15 @@ def _batches(path: Path, file: Any) -> Iterator[Any]:
     """A Parquet file's rows, as many at once as stay small even if each repeats its group's largest value."""
     first = 1
     for index in range(file.num_row_groups):
-        group = file.metadata.row_group(index)
-        columns = [group.column(column) for column in range(group.num_columns)]
-        size = sum(column.total_uncompressed_size + 8 * column.num_values for column in columns)
-        if size > MAX_ROW_BYTES * max(1, group.num_rows):
+        group = file.metadata.row_group(index)  # its `column` aborts the process on some damaged files
+        if group.total_byte_size > MAX_ROW_BYTES * max(1, group.num_rows):
             raise _row_too_long(path, first)
-        yield from file.iter_batches(max(4, min(1024, (128 << 20) // (size + 1))), [index], use_threads=False)
-        first += group.num_rows
+        at_once = max(4, min(1024, (128 << 20) // (group.total_byte_size + 1)))
+        for batch in file.iter_batches(at_once, [index], use_threads=False):
+            if batch.nbytes > MAX_ROW_BYTES * len(batch):
+                raise _row_too_long(path, first)
+            yield batch
+            first += len(batch)
 
 
 def _dataset(path: Path) -> Records:

@@ -19,6 +19,11 @@ from pvminer_fast.example import Example
 from pvminer_fast.source import ModelSource
 
 TEMPLATE_DATE = date(2024, 7, 26)  # the one that Llama 3's template falls back on
+_FIXED_CLOCK = (
+    "{%- macro strftime_now(format) %}{{- format"
+    + "".join(f" | replace('%{code}', '{TEMPLATE_DATE:%{code}}')" for code in [*"aAbBdmyYHIMSp", "-d", "-m"])
+    + " }}{%- endmacro %}"
+)
 NO_TOKENS = np.empty(0, np.int32)
 
 Prompt = Sequence[dict[str, str]]
@@ -103,6 +108,8 @@ def _pin_template(template: str) -> str:
     """Fix the date and turn thinking off. The template is saved with the result, so servers get the same ids too."""
     call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
     template = re.sub(call, lambda found: json.dumps(TEMPLATE_DATE.strftime(found[2])), template)
+    if re.search(r"strftime_now\s*\(", template) and _FIXED_CLOCK not in template:
+        template = _FIXED_CLOCK + template  # for a format that is computed
     no_thinking = "{%- set enable_thinking = false %}"
     return no_thinking + template if "enable_thinking" in template and no_thinking not in template else template
 

@@ -1,6 +1,5 @@
 """What is in a config's data, and what is amiss with it. No weights are loaded."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,13 +14,13 @@ from pvminer_fast.annotations.blocks import in_blocks
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.examples import holds_pairs, read_examples
 from pvminer_fast.annotations.messages import Message, read_messages
-from pvminer_fast.annotations.tables import FORMAT_VERSION, read_rows
+from pvminer_fast.annotations.tables import read_rows
 from pvminer_fast.annotations.triples import NO_SUB_CODE, parse_output
 from pvminer_fast.batching.dataset import load_examples
 from pvminer_fast.batching.steps import token_saving
 from pvminer_fast.batching.tokens import ChatTokenizer, TokenizedExample
 from pvminer_fast.config import Config
-from pvminer_fast.storage import check_version
+from pvminer_fast.pipeline.records import Record
 
 # Accents, symbols, typographic marks and emoji in UTF-8 as Windows-1252 shows them, and the mark of a lost character.
 _GARBLED = re.compile("[\u00c2\u00c3][\u00a0-\u00bf]|\u00e2\u20ac|\u00f0\u0178|\ufffd")
@@ -46,19 +45,12 @@ class SplitFindings(BaseModel):
     spans_not_in_message: list[str]  # the message's id or row, for each
 
 
-class Findings(BaseModel):
-    format_version: int = FORMAT_VERSION
+class Findings(Record):
     splits: dict[str, SplitFindings]
     ranks: int
     tokens_pairwise: float  # a step
     tokens_computed: float
     warnings: list[str]
-
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        stored = json.loads(path.read_bytes())
-        check_version(path, stored["format_version"], FORMAT_VERSION)
-        return cls.model_validate(stored)
 
 
 def check(config: Config, ranks: int = 1) -> Findings:

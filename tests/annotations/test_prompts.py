@@ -7,6 +7,7 @@ from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.examples import read_examples
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.prompts import Prompter
+from pvminer_fast.annotations.triples import Triple
 from pvminer_fast.config import load_config
 from pvminer_fast.errors import UserError
 from tests.annotations.support import write_csv, write_jsonl
@@ -15,7 +16,7 @@ BOOK = Codebook.load("pv-miner")
 
 
 def load(tmp_path, text):
-    (tmp_path / "book.yaml").write_text(text)
+    (tmp_path / "book.yaml").write_text(text, "utf-8")
     return Codebook.load(tmp_path / "book.yaml")
 
 
@@ -38,6 +39,7 @@ def test_short_forms_of_a_codebook(tmp_path):
         ("{version: 2, labels: {}}", "format version 2"),
         ("codes: {A: {direction: both}}", "Y or N"),
         ("codes: {Sub code: a, sub_code: b}", "differ only in case"),
+        ("task:\u00a0a\ncodes: [A]", "no-break spaces"),
         ("codes: {}", "at least 1"),
         ("codes: !!python/object/apply:os.getcwd []", "Mend the YAML"),
     ],
@@ -52,6 +54,10 @@ def test_names_stay_as_they_were_typed(tmp_path):
     assert load(tmp_path, "codes:\n  A:\n    sub_codes:" + "".join(f"\n    - {one}" for one in names)).sub_codes == (
         *names,
     )
+
+
+def test_a_label_matches_however_its_accent_is_stored(tmp_path):
+    assert load(tmp_path, "codes: [Caf\u00e9]").respell(Triple("cafe\u0301", "", "a")) == ("Caf\u00e9", "None", "a")
 
 
 def test_the_prompt_names_every_label_and_puts_what_varies_last():
@@ -78,7 +84,8 @@ def test_a_template_is_a_file_or_its_own_text(tmp_path):
         ("{{ text.__class__.__mro__ }}", "unsafe"),
         ("{{ codebook.load('pv-miner') }}{{ text }}", "no attribute 'load'"),
         ("{{ 1 / 0 }}{{ text }}", "division by zero"),
-        ("{{ " + "(" * 999, "nested too deeply"),
+        pytest.param("{{ " + "(" * 999, "nested too deeply", id="nesting"),
+        pytest.param("{{ " + "9" * 5000 + " }}", "too long", id="number"),
         ("absent.jinja", "No such file"),
     ],
 )
@@ -103,7 +110,13 @@ def test_pairs_with_one_prompt_and_chosen_answer_form_an_example_and_stay_as_wri
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"rejected": "a"}, "the same"), ({"prompt": ""}, "user's turn"), ({"rejected": None}, "`rejected`")],
+    [
+        ({"prompt": [{"role": "human", "content": "q"}]}, "one of system, user"),
+        ({"prompt": [{"role": "user", "content": None}]}, "needs `content`"),
+        ({"rejected": "a"}, "the same"),
+        ({"prompt": ""}, "user's turn"),
+        ({"rejected": None}, "`rejected`"),
+    ],
 )
 def test_a_bad_pair_is_refused(tmp_path, change, cause):
     with pytest.raises(UserError, match=f"row 1: .*{cause}"):

@@ -1,7 +1,10 @@
 import json
 import tracemalloc
+from decimal import Decimal
+from itertools import product
 from unittest import mock
 
+import pyarrow.parquet
 import pytest
 
 from pvminer_fast import text_files
@@ -169,6 +172,33 @@ def test_only_windows_1252_is_announced_as_any_bytes_can_pass_for_it(tmp_path, m
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1252"):
         assert read(write_csv(tmp_path / f"{encoding}.csv", SHEET, encoding)) == CLEAN
     assert [call.args[1] for call in log.warning.call_args_list] == [str(tmp_path / "cp1252.csv")]
+
+
+def test_a_space_after_each_separator_is_no_part_of_a_cell(tmp_path):
+    (tmp_path / "a.csv").write_text('id, text\n1, "Hi, you"\n2, Bye\n')
+    assert [one.text for one in read_messages(tmp_path / "a.csv", None)] == ["Hi, you", "Bye"]
+
+
+def test_parquet_from_a_database(tmp_path):
+    table = pyarrow.Table.from_pylist([row | {"id": Decimal(row["id"] + ".00")} for row in ROWS])
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == CLEAN
+    pyarrow.parquet.write_table(table.append_column("text", table["id"]), tmp_path / "a.parquet")
+    with pytest.raises(UserError, match="two columns are named `text`"):
+        read(tmp_path / "a.parquet")
+
+
+def test_parquet_with_any_byte_damaged_ends_no_worse_than_in_a_refusal(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"text": [MARKER]}), path := tmp_path / "a.parquet", store_schema=False)
+    whole, refusals = path.read_bytes(), []
+    for place, value in product(range(len(whole)), (0, 4)):
+        path.write_bytes(whole[:place] + bytes([value]) + whole[place + 1 :])
+        try:
+            read_messages(path, None)
+        except UserError as error:
+            refusals.append(str(error))
+    assert refusals
+    assert not any("Zebulon" in refusal for refusal in refusals)
 
 
 def test_a_large_file_is_streamed_to_the_same_rows(tmp_path, monkeypatch):

@@ -88,6 +88,13 @@ def test_the_clock_changes_no_id_even_after_saving(tiny_llama, tmp_path):
     assert saved == ours
 
 
+def test_a_date_whose_format_is_a_variable_is_fixed_too(tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{% set form = '%d %b %Y' %}{{ strftime_now(format=form) }}")
+    chat = ChatTokenizer.load(str(folder))
+    assert chat.tokenizer.decode(chat.prompt_ids([user("Hi")])[0].rest) == "26 Jul 2024"
+
+
 @quick
 @given(
     st.lists(st.tuples(awkward_text, awkward_text, awkward_text), max_size=3), st.sampled_from([None, 2]), st.booleans()
