@@ -24,7 +24,7 @@ class ModelShape:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """Read the dict of a transformers `config.json`."""
-        for key in _REQUIRED_KEYS:
+        for key in (*_REQUIRED_KEYS, *filter(config.get, ("num_key_value_heads", "head_dim"))):
             if not isinstance(config.get(key), int) or config[key] < 1:
                 raise UserError(f"The model's config.json needs a positive `{key}`. Give a Llama or Qwen decoder.")
         heads = config["num_attention_heads"]

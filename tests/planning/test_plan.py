@@ -94,3 +94,10 @@ def test_a_mistake_is_named(plan, arguments, named):
 def test_a_config_file_that_is_no_decoders_is_refused(plan, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"n_layer": 12}))
     assert "num_hidden_layers" in plan("--model", tmp_path / "config.json")
+
+
+@pytest.mark.parametrize("key", ["num_key_value_heads", "head_dim"])
+def test_an_optional_size_that_is_no_number_is_refused(plan, tiny_qwen, tmp_path, key):
+    config = json.loads((tiny_qwen / "config.json").read_text()) | {key: "2"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert f"positive `{key}`" in plan("--model", tmp_path / "config.json")
