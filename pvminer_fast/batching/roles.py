@@ -47,7 +47,8 @@ def find_values(answer: str) -> list[Value]:
 
 def split_answer(answer: str) -> list[Piece]:
     """An answer in our one-line form as each triple's labels and then its Span. Any other answer is one piece."""
-    pieces, end = [], 0
+    pieces: list[Piece] = []
+    end = 0
     while triple := _TRIPLE.match(answer, end):
         pieces += (triple[1], False), (triple[2], True)
         end = triple.end()

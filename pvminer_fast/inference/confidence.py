@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 from tokenizers import Tokenizer
 
@@ -37,7 +38,7 @@ def confidences(text: str, offsets: Offsets, logprobs: Sequence[float]) -> dict[
         except ValueError:  # a bad escape, or a string that was cut off
             continue
         triple = Triple(fields.get(Role.CODE, ""), fields.get(Role.SUB_CODE, NO_SUB_CODE), fields.get(Role.SPAN, ""))
-        found.setdefault(triple, math.exp(sum(logprobs[at] for at in token_roles(values, offsets).nonzero()[0])))
+        found.setdefault(triple, math.exp(sum(compress(logprobs, token_roles(values, offsets)))))
     return {triple: found[triple] for triple in parse_output(text).triples if triple in found}
 
 
