@@ -10,7 +10,7 @@ data:
   template: "{{ text }}"
 sft: {epochs: 1, max_steps: null, learning_rate: 2.0e-3}
 training: {max_steps: 20}
-predict: {max_new_tokens: 256}
+predict: {max_new_tokens: 256, batch_size: 256}
 compare:
   arms: [sft-continued, dpo, pvminer, no-class-weights]
   seeds: [0, 1]
