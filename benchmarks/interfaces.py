@@ -75,10 +75,14 @@ _DEEPSPEED = [sys.executable, "-m", "deepspeed.launcher.runner", str(ROOT / "pvm
 Event = Callable[[], bool]
 
 
+def numbered(messages: Sequence[Message], count: int) -> list[Message]:
+    """The messages repeated as needed, each with its number, so that no two are the same."""
+    repeated = zip(range(count), cycle(messages))
+    return [replace(message, id=str(number), text=f"{message.text} ({number})") for number, message in repeated]
+
+
 def _write_inputs(messages: Sequence[Message], codebook: Codebook, size: Size) -> None:
-    """The messages are repeated as needed, each with its number, so that no two are the same."""
-    numbered = zip(range(size.messages), cycle(messages))
-    own = [replace(message, id=str(number), text=f"{message.text} ({number})") for number, message in numbered]
+    own = numbered(messages, size.messages)
     write_rows(Path("data.jsonl"), (message.as_row() for message in own))
     write_rows(Path("few.jsonl"), (message.as_row() for message in own[: size.predicted]))
     write_rows(Path("replies.jsonl"), ({"id": one.id, "output": serialise(one.triples[1:])} for one in own))

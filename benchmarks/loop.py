@@ -78,7 +78,11 @@ def _process_seconds(step: OneStep) -> float:
 
 def loop(recorder: Recorder, model: str, workload: str) -> None:
     torch.set_num_threads(1)  # an idle thread spins, which would count as the host's time
-    sides = {"stock": stock_step, "sharded": partial(our_step, "sharded"), "ours": partial(our_step, "default")}
+    sides: dict[str, Callable[..., AbstractContextManager[OneStep]]] = {
+        "stock": stock_step,
+        "sharded": partial(our_step, "sharded"),
+        "ours": partial(our_step, "default"),
+    }
     with ranks.process_group():
         for side, make in sides.items():
             for count in (1, WORKLOADS[workload].examples):

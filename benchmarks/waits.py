@@ -45,11 +45,18 @@ def counting_waits() -> Iterator[list[str]]:
     def with_stream(**arguments: Any) -> Any:
         engine, *rest = initialize(**arguments)
         engine.optimizer.reduce_and_partition_stream = _Stream(wait)
-        gpu = {"resolves_data_dependency": lambda: False, "current_stream": lambda: _Stream(wait), "synchronize": wait}
-        stack.enter_context(patch.multiple(get_accelerator(), default_stream=gpu["current_stream"], **gpu))
+        as_on_a_gpu = patch.multiple(
+            get_accelerator(),
+            resolves_data_dependency=lambda: False,
+            current_stream=lambda: _Stream(wait),
+            default_stream=lambda: _Stream(wait),
+            synchronize=wait,
+        )
+        stack.enter_context(as_on_a_gpu)
         return engine, *rest
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(deepspeed, "initialize", with_stream))
-        stack.enter_context(patch.multiple(torch.Tensor, **{n: counted(getattr(torch.Tensor, n)) for n in _READS}))
+        for name in _READS:
+            stack.enter_context(patch.object(torch.Tensor, name, counted(getattr(torch.Tensor, name))))
         yield waits

@@ -36,7 +36,7 @@ _DEFAULT_ARMS = (CONTROL, "dpo", "pvminer", "no-class-weights")
 
 
 class CompareConfig(Section):
-    arms: dict[str, Arm] = Field({name: NAMED_ARMS[name] for name in _DEFAULT_ARMS}, min_length=1)
+    arms: dict[str, Arm] = Field(default={name: NAMED_ARMS[name] for name in _DEFAULT_ARMS}, min_length=1)
     seeds: tuple[NonNegativeInt, ...] = ()  # none: the config's `seed`
     splits: Annotated[tuple[Literal["validation", "test"], ...], Field(min_length=1)] = ("validation", "test")
 

@@ -16,7 +16,7 @@ from pvminer_fast.pipeline.ledger import Ledger
 from pvminer_fast.pipeline.phrases import percent
 from pvminer_fast.pipeline.results import predictions_name
 from pvminer_fast.pipeline.stages import SHARED_OUTPUTS, Stages, open_ledger, read_splits
-from pvminer_fast.schema import merge, validate
+from pvminer_fast.schema import Section, merge, validate
 
 log = logging.getLogger(__name__)
 OUTPUTS = {
@@ -46,7 +46,7 @@ def compare(config: Config) -> Comparison:
 def arm_settings(config: Config, name: str, arm: Arm) -> dict[str, object]:
     """The config's sections with the arm's changes. Another objective than the config's starts from its defaults."""
     same_objective = arm.objective.get("name", config.objective.name) == config.objective.name
-    sections = {
+    sections: dict[str, tuple[type[Section], dict[str, object]]] = {
         "objective": (ObjectiveConfig, config.objective.model_dump() if same_objective else {}),
         "pairs": (PairsConfig, config.pairs.model_dump()),
         "training": (TrainingConfig, config.training.model_dump()),
@@ -81,7 +81,7 @@ def _run_seed(stages: Stages, arms: Mapping[str, Mapping[str, object]]) -> dict[
 
 
 def _score(stages: Stages, name: str, model: Path) -> dict[str, Trial]:
-    trials = {}
+    trials: dict[str, Trial] = {}
     for split in stages.config.compare.splits:
         messages = stages.splits[split]
         replies = read_replies(stages.predict(name, model, split), messages)
