@@ -11,6 +11,7 @@ import pytest
 
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.messages import read_messages
+from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.cli import main
 from pvminer_fast.errors import UserError
@@ -66,7 +67,7 @@ def test_passing_failures_are_retried_and_cut_offs_counted(data):
     with serve(
         lambda text, *_: left[text].pop() if left[text] else completion(text, "length" if "2" in text else "stop")
     ) as url:
-        assert ask(url, data) == [(f"{MARKER} {index}", index == 2) for index in range(6)]
+        assert ask(url, data) == [Reply(f"{MARKER} {index}", index == 2) for index in range(6)]
 
 
 def test_requests_are_greedy_carry_the_key_and_keep_to_the_concurrency(data):
