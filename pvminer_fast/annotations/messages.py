@@ -13,7 +13,7 @@ from pvminer_fast.annotations.triples import KEYS, Triple, locate, serialise
 from pvminer_fast.errors import UserError
 
 _LAYOUTS = "`text` with `annotations`; `text` with `Code`, `Sub-code` and `Span`; or `query` with `answer`"
-_DIRECTION_LINE = re.compile(r"\nTO_PAT_YN: *([YN])\b")
+_DIRECTION_LINE = re.compile(r"\nTO_PAT_YN:[^\S\n]*([YN])\b")
 _PROBLEMS_SHOWN = 10
 MAX_TRIPLES = 1000  # of a message; matching and grouping compare each with every other
 

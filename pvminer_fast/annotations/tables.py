@@ -218,7 +218,8 @@ def _csv(path: Path) -> Records:
     try:
         yield from _grid(path, enumerate(reader, 1))
     except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: {error}. Look for a quote that is never closed.") from None
+        remedy = "Look for a quote that is never closed, or a cell that is too long"
+        raise UserError(f"{path}, line {reader.line_num}: {error}. {remedy}.") from None
 
 
 def _cut(line: str, mark: str) -> list[str]:

@@ -77,8 +77,9 @@ def test_annotated_text_in_every_file_type(tmp_path):
     assert [read(path) for path in tmp_path.iterdir()] == [CLEAN] * 5
 
 
-def test_the_authors_layout_keeps_its_prompt_and_direction(tmp_path):
-    query = f"TO_PAT_YN: Y means provider.\nTO_PAT_YN: N (patient)\n{TEXT}"
+@pytest.mark.parametrize("space", [" ", "", "\t", "\xa0"])
+def test_the_authors_layout_keeps_its_prompt_and_direction(tmp_path, space):
+    query = f"TO_PAT_YN: Y means provider.\nTO_PAT_YN:{space}N (patient)\n{TEXT}"
     path = write_jsonl(tmp_path / "a.jsonl", [{"id": 7, "query": query, "answer": answer(*TRIPLES), "context": TEXT}])
     assert read(path) == CLEAN[:1]
     assert read_messages(path, BOOK)[0].query == query

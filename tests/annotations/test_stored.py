@@ -14,6 +14,7 @@ from pvminer_fast.annotations.predictions import read_replies
 from pvminer_fast.config import load_config
 from pvminer_fast.errors import UserError
 from pvminer_fast.pipeline.check import Findings
+from pvminer_fast.pipeline.comparison import Comparison
 from pvminer_fast.pipeline.ledger import Ledger
 from pvminer_fast.pipeline.results import Results
 
@@ -27,6 +28,7 @@ def finished_stage(path):
 
 READERS = {  # the file, how to read something from it, and what that is
     "check.json": (lambda path: Findings.load(path).splits["test"].messages, 24),
+    "comparison.json": (lambda path: round(Comparison.load(path).splits["test"].arms["dpo"]["code"].mean, 3), 0.789),
     "confusions.json": (
         lambda path: Confusions.load(path, Codebook.load("pv-miner")).sub_code,
         {"signoff": {"salutation": 1}},

@@ -234,6 +234,8 @@ def test_the_reference_cache_is_found_by_content(job, tmp_path, monkeypatch, tin
     os.truncate(next((tmp_path / "cache").glob("*/*")), 500)
     assert newly_scored()[0] == 5
     assert newly_scored([*pairs.examples(), pairs.examples("Other. ")[0]])[0] == 1
+    assert newly_scored(pairs.examples("0" + pairs.INSTRUCTION))[0] == 5
+    assert newly_scored(pairs.examples("1" + pairs.INSTRUCTION))[0] == 5  # prompts as long, and the same answers
     assert newly_scored(model=str(sft_adapter), objective={"name": "dpo"}) == (5, pytest.approx(math.log(2), abs=1e-4))
     assert newly_scored(training=shared | {"precision": "bf16"})[0] == 5
     assert newly_scored(model=with_one_weight(1.5, tiny_qwen, tmp_path))[0] == 5
