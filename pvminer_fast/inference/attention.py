@@ -33,7 +33,7 @@ class Memory:
             self.own[layer] = [part.new_zeros(self.rows, part.shape[1], 0, part.shape[2]) for part in (key, value)]
         if (lacking := width - self.own[layer][0].shape[2]) > 0:
             growth = (0, 0, 0, lacking + max(_GROWTH, width // 4))
-            self.own[layer] = [functional.pad(part, growth) for part in self.own[layer]]
+            self.own[layer] = [functional.pad(part[: self.rows], growth) for part in self.own[layer]]
         return self.own[layer]
 
     def move(self, source: int, target: int, width: int) -> None:
@@ -54,31 +54,30 @@ class Step:
         self.places = places[row, column]
         self.last = counts.cumsum(0) - 1
         padded = torch.minimum((self.last - counts + 1)[:, None] + columns, self.last[:, None])
-        unseen = torch.arange(self.width) > places[:, None, :, None, None]
-        self._indices: dict[torch.device, tuple[Tensor, ...]] = {row.device: (row, column, self.places, padded, unseen)}
+        mask = torch.where(torch.arange(self.width) > places[:, None, :, None, None], -torch.inf, 0.0)
+        self._indices: dict[torch.device, tuple[Tensor, ...]] = {row.device: (row, column, self.places, padded, mask)}
 
     def indices(self, device: torch.device) -> tuple[Tensor, ...]:
-        """Each token's row, column and place; the token at each (row, column); and the causal mask."""
+        """Each token's row, column and place; the token at each (row, column); and the additive causal mask."""
         if device not in self._indices:
             self._indices[device] = tuple(index.to(device) for index in self._indices[self.places.device])
         return self._indices[device]
 
 
 def _weigh(scores: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """softmax(scores) @ value, and the scores' log-sum-exp. Overwrites `scores`."""
-    top = scores.amax(-1, keepdim=True)
-    total = scores.sub_(top).exp_().sum(-1, keepdim=True)
-    return (scores.to(value.dtype) @ value) / total, top + total.log()
+    """softmax(scores) @ value, and the scores' log-sum-exp, which is any score less the log of its weight."""
+    weights = scores.softmax(-1)
+    return weights.to(value.dtype) @ value, scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
 
 
 def _attend_in_rows(layer: int, query: Tensor, key: Tensor, value: Tensor, step: Step) -> Tensor:
     """query: [tokens, kv heads, heads per kv head, size], scaled; key and value: [tokens, kv heads, size]."""
-    row, column, place, padded, unseen = step.indices(query.device)
+    row, column, place, padded, mask = step.indices(query.device)
     keys, values = (part[step.rows, :, : step.width] for part in step.memory.reserve(layer, key, value, step.width))
     keys[row, :, place], values[row, :, place] = key, value
     grid = query[padded].transpose(1, 2)  # [rows, kv heads, columns, heads per kv head, size]
     scores = grid.flatten(2, 3) @ keys.mT
-    scores.view(*grid.shape[:4], -1).masked_fill_(unseen, -torch.inf)
+    scores.view(*grid.shape[:4], -1).add_(mask)
     own, own_mass = (part.view(*grid.shape[:4], -1)[row, :, column] for part in _weigh(scores, values))
     if layer not in step.memory.instruction:
         return own

@@ -89,6 +89,8 @@ class Decoder:
                     if slot < len(batch):
                         batch[slot] = last
                         memory.move(len(batch), slot, last.held)
+            if not waiting:
+                memory.rows = len(batch)  # the buffers grow for these alone
 
     def _advance(self, rows: list[Row], first: int) -> None:
         """Feed each row its pending tokens, in pieces of bounded size, and choose its next token."""
