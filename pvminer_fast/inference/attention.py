@@ -84,7 +84,7 @@ def _attend_in_rows(layer: int, query: Tensor, key: Tensor, value: Tensor, step:
     keys, values = step.memory.instruction[layer]
     parts = _weigh(query.transpose(0, 1).flatten(1, 2) @ keys.mT, values)
     shared, shared_mass = (part.unflatten(1, (len(query), -1)).transpose(0, 1) for part in parts)
-    return own.lerp(shared, torch.sigmoid(shared_mass - own_mass))
+    return own.float().lerp(shared.float(), torch.sigmoid(shared_mass - own_mass))
 
 
 def _attention(
