@@ -64,5 +64,5 @@ def count_step(shape: ModelShape, workload: str) -> dict[str, float]:
 def flops(recorder: Recorder, model: str, workloads: Sequence[str]) -> None:
     with ranks.process_group():
         for workload in workloads:
-            with recorder.measuring("flops", model=model, workload=workload) as row:
+            with recorder.measuring("flops", precision="fp32", model=model, workload=workload) as row:
                 row.values = count_step(model_shape(model), workload)

@@ -87,7 +87,8 @@ def loop(recorder: Recorder, model: str, workload: str) -> None:
         for side, make in sides.items():
             for count in (1, WORKLOADS[workload].examples):
                 opened = partial(make, model_shape(model), workload, count)
-                with recorder.measuring("loop", side=side, model=model, workload=workload, micro_batches=count) as row:
+                named = {"side": side, "model": model, "workload": workload, "micro_batches": count}
+                with recorder.measuring("loop", precision="fp32", **named) as row:
                     with opened() as step:
                         row.seconds = [_process_seconds(step) for _ in range(_WARM_UPS + _REPEATS)][_WARM_UPS:]
                         with profile() as profiler:
