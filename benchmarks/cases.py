@@ -81,7 +81,7 @@ def cpu_cases() -> list[Case]:
     sharded = [(model, 8, "tiny", variant) for variant in ("sharded", "all-weights", "all-weights-sharded")]
     target = ".live_tensors:live_tensors"
     return [
-        _steps(model, 165, 4),
+        _steps(model, 300, 12),
         _peer("trl", model, 530, MAIN_WORKLOADS[:1]),
         replace(_peer("trl", model, 240, MAIN_WORKLOADS[1:]), name=f"trl/{model}/no-instruction"),
         _ours("ablation", 30, model, [("pv-miner", "dpo")], 2),

@@ -8,6 +8,7 @@ import triton
 from torch import Tensor
 
 Backend = Literal["auto", "triton", "torch"]
+CPU_RUN, GPU_RUN = 2**19, 2**24  # elements
 
 
 def uses_triton(backend: Backend, like: Tensor) -> bool:
@@ -35,3 +36,9 @@ def send(values: object, device: torch.device) -> Tensor:
     if device.type == "cuda":
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
     return tensor.to(device, non_blocking=True)
+
+
+def row_runs(matrix: Tensor) -> list[slice]:
+    """Its rows in runs whose temporaries stay in a CPU's cache, and are small beside a GPU's memory."""
+    step = max(1, (GPU_RUN if matrix.is_cuda else CPU_RUN) // matrix.shape[1])
+    return [slice(start, start + step) for start in range(0, len(matrix), step)]

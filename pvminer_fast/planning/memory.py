@@ -67,7 +67,6 @@ class MemoryModel:
         saved += 7 * self.lora_rank if self.lora_rank else shape.mlp
         if not self.fused:
             saved += shape.query_width + 2 * key_copies * shape.kv_width
-            saved += 2 * shape.hidden * (4 / self.width - 1)  # the norms keep their input in fp32
             saved += 0 if self.lora_rank else 2 * shape.hidden + shape.mlp
         return saved * self.width + 4 * shape.heads
 
@@ -82,8 +81,9 @@ class MemoryModel:
         copies = KEY_COPIES if trunk is None else (1 - trunk / tokens) * (1.5 + trunk / ATTENTION_RUN)
         layer = self.layer_activations(copies)
         kept = (shape.layers - recomputed) * layer + (recomputed + 2) * shape.hidden * width
-        kept += 0 if self.fused else copies * ATTENTION_RUN * width  # the runs' masks, which all layers share
-        passing = ((2 if self.fused or not self.lora_rank else 5) * shape.mlp + 2 * shape.hidden) * width
+        masks = copies * ATTENTION_RUN * (shape.heads // shape.kv_heads) * width  # all layers share them
+        kept += 0 if self.fused else masks
+        passing = 2 * (shape.mlp + shape.hidden) * width
         in_layer = tokens * (passing + (layer if recomputed == shape.layers else 0))
         logits = rows * shape.vocabulary * (width if self.fused or width == 4 else width + 4)
         in_head = rows * shape.hidden * (4 + 2 * width) + min(logits, HEAD_SCRATCH)

@@ -1,4 +1,4 @@
-"""Liger's RoPE and SwiGLU and a fused RMSNorm, put on one model's layers only, and their probes. For GPUs."""
+"""Liger's RoPE and SwiGLU, put on one model's layers only, and their probes. For GPUs."""
 
 import sys
 from collections.abc import Callable
@@ -15,16 +15,9 @@ from pvminer_kernels.probe import Outcome, Probe, compare
 def install(decoder: Any, swiglu: bool) -> None:
     from liger_kernel.ops import LigerRopeFunction, LigerSiLUMulFunction
 
-    def normalize(norm: Any, hidden: Tensor) -> Tensor:
-        """PyTorch's fused kernel takes less time than Liger's, on the device and on the host."""
-        return nn.functional.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon)
-
     def gate(mlp: Any, hidden: Tensor) -> Tensor:
         return mlp.down_proj(LigerSiLUMulFunction.apply(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
 
-    for module in decoder.modules():
-        if isinstance(module, type(decoder.norm)):
-            module.forward = partial(normalize, module)
     for layer in decoder.layers:
         layer.self_attn.forward = _with_rope(layer.self_attn, LigerRopeFunction.apply)
         if swiglu:

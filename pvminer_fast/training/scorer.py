@@ -17,6 +17,7 @@ from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.lora_layers import LoraLayers
 from pvminer_kernels import TreeLayout, tree_attention
 from pvminer_kernels.backend import send
+from pvminer_kernels.norm import rms_normalize
 
 HeadFunction = Callable[[Tensor, Tensor, Tensor], Tensor]  # of hidden, weight and targets
 
@@ -29,6 +30,13 @@ def _attention(
 
 
 AttentionInterface.register("prefix_tree", _attention)
+
+
+def _normalize(norm: Any, fused: bool, hidden: Tensor) -> Tensor:
+    """On a GPU, PyTorch's fused kernel takes less time than Liger's, on the device and on the host."""
+    if fused:
+        return nn.functional.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon)
+    return norm.weight * rms_normalize(hidden, norm.variance_epsilon)
 
 
 def _decode(decoder: Any, inputs: Tensor, layout: TreeLayout, **kernels: Any) -> Tensor:
@@ -64,6 +72,9 @@ class Scorer(nn.Module):
         model.requires_grad_(layout is None)
         # ZeRO-3 gathers a weight when the module that owns it is called.
         model.lm_head.forward = lambda hidden, targets, head: head(hidden, model.lm_head.weight, targets)
+        for module in decoder.modules():
+            if isinstance(module, type(decoder.norm)):
+                module.forward = partial(_normalize, module, kernels.uses_liger(device))
         if kernels.uses_liger(device):
             liger.install(decoder, swiglu=layout is None)
         self.lora = LoraLayers(decoder, layout, kernels.layers) if layout else None

@@ -10,7 +10,7 @@ from pvminer_kernels.probe import Probe, compare
 @pytest.mark.parametrize(
     ("inner", "rank", "tokens"), [(1, 1, 1), (72, 3, 70), (128, 16, 129), (65, 20, 5), (40, 65, 9)]
 )
-def test_mlp_matches_float64(device, monkeypatch, backend, inner, rank, tokens):
+def test_mlp_matches_float64(device, monkeypatch, short_runs, backend, inner, rank, tokens):
     monkeypatch.setattr(swiglu, "BACKWARD_ROWS", 64)
     assert Probe(device, torch.float32, backend).mlp(inner, rank, 24, tokens).error < 1e-5
 

@@ -1,5 +1,7 @@
 """Tree attention on PyTorch's own kernels: the trunk causally, then runs of queries against their ancestors."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -9,20 +11,26 @@ from pvminer_kernels.attention.layout import TreeLayout
 QUERIES = 256
 
 
+def _attend(*tensors: Tensor, **options: Any) -> Tensor:
+    """Of [tokens, heads, size]."""
+    queries, keys, values = (tensor.transpose(0, 1)[None] for tensor in tensors)
+    return scaled_dot_product_attention(queries, keys, values, **options)[0].transpose(0, 1)
+
+
 def tree_attention(query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, scale: float) -> Tensor:
-    if query.is_cuda:  # there, grouped heads with a mask would fall back to storing every score
-        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
-
-    def attend(*tensors: Tensor, mask: Tensor | None = None) -> Tensor:
-        queries, keys, values = (tensor.transpose(0, 1)[None] for tensor in tensors)
-        output = scaled_dot_product_attention(
-            queries, keys, values, mask, is_causal=mask is None, scale=scale, enable_gqa=not query.is_cuda
-        )
-        return output[0].transpose(0, 1)
-
-    trunk, blocks = layout.trunk, layout.blocks(QUERIES, query.dtype)
-    first, *runs = query.split([trunk, *(len(block.mask) for block in blocks)])
-    parts = [attend(first, key[:trunk], value[:trunk])] if trunk else []
+    trunk, group = layout.trunk, query.shape[1] // key.shape[1]
+    blocks = layout.blocks(QUERIES, group, query.dtype)
+    first, *runs = query.split([trunk, *(len(block.mask) // group for block in blocks)])
+    parts = []
+    if trunk:
+        own = [key[:trunk], value[:trunk]]
+        if query.is_cuda:  # there, grouped heads in fp32 would fall back to storing every score
+            own = [tensor.repeat_interleave(group, dim=1) for tensor in own]
+        parts.append(_attend(first, *own, is_causal=True, scale=scale, enable_gqa=not query.is_cuda))
     for run, block in zip(runs, blocks, strict=True):
-        parts.append(attend(run, key.index_select(0, block.keys), value.index_select(0, block.keys), mask=block.mask))
+        # The heads that share keys go in as further queries: the CPU's kernel is fastest from 768 of them.
+        stacked = run.unflatten(1, (-1, group)).transpose(1, 2).flatten(0, 1)
+        seen = (tensor.index_select(0, block.keys) for tensor in (key, value))
+        output = _attend(stacked, *seen, attn_mask=block.mask, scale=scale)
+        parts.append(output.unflatten(0, (-1, group)).transpose(1, 2).flatten(1, 2))
     return torch.cat(parts)

@@ -34,7 +34,7 @@ class TreeLayout:
         if not ((self._ends > torch.arange(self.size)) & (self._ends <= self.size)).all():
             raise ValueError("subtree_end[j] must lie after j, and at most at the number of tokens")
         self.trunk = int((self._ends == self.size).cumprod(0).sum())  # the first tokens, which all later ones see
-        self._blocks: dict[tuple[int, torch.dtype], list[Block]] = {}
+        self._blocks: dict[tuple[int, int, torch.dtype], list[Block]] = {}
 
     def overwrite(self, subtree_end: Tensor) -> None:
         """Become another tree of this size, in the device memory that a CUDA graph has recorded."""
@@ -59,14 +59,14 @@ class TreeLayout:
         firsts = np.argsort(~masked, axis=1, kind="stable") * columns
         return send(np.column_stack([whole.sum(1), masked.sum(1), firsts]).astype(np.int32), self.device)
 
-    def blocks(self, length: int, dtype: torch.dtype) -> list[Block]:
-        """The queries after the trunk, `length` at a time."""
-        if (length, dtype) not in self._blocks:
+    def blocks(self, length: int, group: int, dtype: torch.dtype) -> list[Block]:
+        """The queries after the trunk, `length` at a time. A mask has a row for each of a query's `group` heads."""
+        if (length, group, dtype) not in self._blocks:
             blocks = []
             for start in range(self.trunk, self.size, length):
                 queries = torch.arange(start, min(start + length, self.size))[:, None]
                 keys = (self._ends[: start + length] > start).nonzero().squeeze(1)
                 mask = torch.where((keys <= queries) & (queries < self._ends[keys]), 0.0, -torch.inf).to(dtype)
-                blocks.append(Block(send(keys, self.device), send(mask, self.device)))
-            self._blocks[length, dtype] = blocks
-        return self._blocks[length, dtype]
+                blocks.append(Block(send(keys, self.device), send(mask, self.device).repeat_interleave(group, 0)))
+            self._blocks[length, group, dtype] = blocks
+        return self._blocks[length, group, dtype]

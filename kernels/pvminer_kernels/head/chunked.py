@@ -8,25 +8,28 @@ from torch import Tensor
 SCRATCH_LOGITS = 24 * 2**20  # each is held in fp32 and in the input's type
 
 
-def _logit_chunks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _logit_chunks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Some rows, their fp32 logits, and room for as many values of the input's type. Each chunk reuses the memory."""
     step = max(1, SCRATCH_LOGITS // len(weight))
     scratch = hidden.new_empty(min(step, len(hidden)), len(weight))
+    wide = scratch if scratch.dtype == torch.float32 else torch.empty_like(scratch, dtype=torch.float32)
     for start in range(0, len(hidden), step):
         rows = hidden[start : start + step]
-        yield slice(start, start + step), torch.mm(rows, weight.T, out=scratch[: len(rows)]).float()
+        narrow = torch.mm(rows, weight.T, out=scratch[: len(rows)])
+        yield slice(start, start + step), wide[: len(rows)].copy_(narrow), narrow
 
 
 def forward(hidden: Tensor, weight: Tensor, targets: Tensor, others: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """Return the targets' logits, the log odds against them, and the `rest` that scales `others`."""
     target_logits, shift, rest = hidden.new_empty(3, len(hidden), dtype=torch.float32)
-    for rows, logits in _logit_chunks(hidden, weight):
+    for rows, logits, narrow in _logit_chunks(hidden, weight):
         target_logits[rows] = logits.gather(1, targets[rows, None]).squeeze(1)
         logits.scatter_(1, targets[rows, None], -torch.inf)
         shift[rows] = logits.amax(1).clamp(min=-1e30)
         rest[rows] = logits.sub_(shift[rows, None]).exp_().sum(1)
         if others is not None:
             # Normalised first, as the sum could pass fp16's range.
-            others[rows] = logits.div_(rest[rows, None].clamp(min=1)).to(weight.dtype) @ weight
+            others[rows] = narrow.copy_(logits.div_(rest[rows, None].clamp(min=1))) @ weight
     return target_logits, shift - target_logits + rest.log(), torch.ones_like(rest)
 
 
@@ -38,10 +41,10 @@ def weight_gradient(
     hidden: Tensor, weight: Tensor, targets: Tensor, log_sum_exp: Tensor, upstream: Tensor, at_target: Tensor
 ) -> Tensor:
     total = torch.zeros_like(weight, dtype=torch.float32)
-    for rows, logits in _logit_chunks(hidden, weight):
+    for rows, logits, narrow in _logit_chunks(hidden, weight):
         d_logits = logits.sub_(log_sum_exp[rows, None]).exp_().mul_(-upstream[rows, None])
         d_logits.scatter_(1, targets[rows, None], at_target[rows, None])
-        add_product(total, d_logits.to(hidden.dtype).T, hidden[rows])
+        add_product(total, narrow.copy_(d_logits).T, hidden[rows])
     return total.to(weight.dtype)
 
 

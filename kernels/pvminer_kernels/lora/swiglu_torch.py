@@ -1,28 +1,38 @@
-"""What `swiglu.py` computes, in PyTorch."""
+"""What `swiglu.py` computes, in PyTorch, a run of rows at a time."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from pvminer_kernels.backend import row_runs
 
-def _adapted(gate: Tensor, up: Tensor, low: Tensor, b_gate: Tensor, b_up: Tensor) -> tuple[Tensor, Tensor]:
-    low_gate, low_up = low.chunk(2, dim=1)
-    return gate.addmm(low_gate, b_gate.T), up.addmm(low_up, b_up.T)
+
+def _adapted(
+    gate: Tensor, up: Tensor, low: Tensor, b_gate: Tensor, b_up: Tensor
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    for rows in row_runs(gate):
+        low_gate, low_up = low[rows].chunk(2, dim=1)
+        yield rows, gate[rows].addmm(low_gate, b_gate.T), up[rows].addmm(low_up, b_up.T)
 
 
 def forward(gate: Tensor, up: Tensor, low: Tensor, b_gate: Tensor, b_up: Tensor) -> Tensor:
-    gate, up = _adapted(gate, up, low, b_gate, b_up)
-    return silu(gate, inplace=True).mul_(up)
+    inner = torch.empty_like(gate)
+    for rows, own_gate, own_up in _adapted(gate, up, low, b_gate, b_up):
+        torch.mul(silu(own_gate, inplace=True), own_up, out=inner[rows])
+    return inner
 
 
 def backward(
     gate: Tensor, up: Tensor, low: Tensor, b_gate: Tensor, b_up: Tensor, d_inner: Tensor, d_low: Tensor, a_out: Tensor
 ) -> tuple[Tensor, ...]:
-    gate, up = _adapted(gate, up, low, b_gate, b_up)
-    d_inner.addmm_(d_low, a_out)
-    opened = silu(gate)
-    d_up = d_inner * opened
-    d_a_out = d_low.T @ opened.mul_(up)
-    d_gate = torch.ops.aten.silu_backward(d_inner.mul_(up), gate, grad_input=d_inner)
+    d_gate, d_up = d_inner, torch.empty_like(up)
+    d_a_out = torch.zeros_like(a_out, dtype=torch.promote_types(a_out.dtype, torch.float32))
+    for rows, own_gate, own_up in _adapted(gate, up, low, b_gate, b_up):
+        upstream, opened = d_inner[rows].addmm_(d_low[rows], a_out), silu(own_gate)
+        torch.mul(upstream, opened, out=d_up[rows])
+        d_a_out += d_low[rows].T @ opened.mul_(own_up)
+        torch.ops.aten.silu_backward(upstream.mul_(own_up), own_gate, grad_input=upstream)
     low_gate, low_up = low.chunk(2, dim=1)
-    return d_gate, d_up, d_gate.T @ low_gate, d_up.T @ low_up, d_a_out
+    return d_gate, d_up, d_gate.T @ low_gate, d_up.T @ low_up, d_a_out.to(a_out.dtype)
