@@ -39,7 +39,6 @@ def process_group() -> Iterator[None]:
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's calls
     warnings.filterwarnings("ignore", r"barrier\(\): using the device")  # a single rank binds none
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # would take half a minute to compile
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     if backend == "nccl":
         if torch.cuda.device_count() == 1:  # the scheduler shows each task its own GPU only
@@ -62,7 +61,10 @@ def process_group() -> Iterator[None]:
             timeout=timedelta(hours=1),  # NCCL's 10 minutes can pass while the first rank writes a large model
         )
         _own_group = True
+    # Reading this table would run a compiler probe for each op, and then build one that takes half a minute.
+    deepspeed.ops.__compatible_ops__ = {}
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+    del deepspeed.ops.__compatible_ops__
     atexit.unregister(_close)
     yield  # a failing rank exits without a barrier or a teardown, which the others might never join
     if _own_group:
