@@ -79,7 +79,7 @@ def run(
     data: Annotated[Path, typer.Option(help="Annotated messages, which are repeated. Give a few thousand.")],
     codebook: Annotated[str, typer.Option(help="`pv-miner`, or a YAML file.")] = "pv-miner",
 ) -> None:
-    """Prepare annotated messages, and the pairs file made from them, each in a new process. The largest file has 5 GB."""
+    """Prepare annotated messages, and the pairs file made from them, each in a new process. Needs 5 GB of disk."""
     print_table(["Messages", "File", "Instruction", "Seconds", "Peak, GiB", "Batch, ms"], _rows(model, data, codebook))
 
 

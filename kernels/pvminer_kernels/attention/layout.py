@@ -67,6 +67,8 @@ class TreeLayout:
                 queries = torch.arange(start, min(start + length, self.size))[:, None]
                 keys = (self._ends[: start + length] > start).nonzero().squeeze(1)
                 mask = torch.where((keys <= queries) & (queries < self._ends[keys]), 0.0, -torch.inf).to(dtype)
-                blocks.append(Block(send(keys, self.device), send(mask, self.device).repeat_interleave(group, 0)))
+                # CUDA's kernel wants rows a multiple of 8 apart. Otherwise every layer makes and keeps a padded copy.
+                padded = send(torch.nn.functional.pad(mask, (0, -len(keys) % 8)), self.device)
+                blocks.append(Block(send(keys, self.device), padded.repeat_interleave(group, 0)[:, : len(keys)]))
             self._blocks[length, group, dtype] = blocks
         return self._blocks[length, group, dtype]
