@@ -27,10 +27,14 @@ def tree_attention(query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout
         if query.is_cuda:  # there, grouped heads in fp32 would fall back to storing every score
             own = [tensor.repeat_interleave(group, dim=1) for tensor in own]
         parts.append(_attend(first, *own, is_causal=True, scale=scale, enable_gqa=not query.is_cuda))
-    for run, block in zip(runs, blocks, strict=True):
+    if not blocks:
+        return torch.cat(parts)
+    # One gather for all runs: in backward, each gather fills a gradient of every key.
+    places, lengths = torch.cat([block.keys for block in blocks]), [len(block.keys) for block in blocks]
+    keys, values = (tensor.index_select(0, places).split(lengths) for tensor in (key, value))
+    for run, block, *seen in zip(runs, blocks, keys, values, strict=True):
         # The heads that share keys go in as further queries: the CPU's kernel is fastest from 768 of them.
         stacked = run.unflatten(1, (-1, group)).transpose(1, 2).flatten(0, 1)
-        seen = (tensor.index_select(0, block.keys) for tensor in (key, value))
         output = _attend(stacked, *seen, attn_mask=block.mask, scale=scale)
         parts.append(output.unflatten(0, (-1, group)).transpose(1, 2).flatten(1, 2))
     return torch.cat(parts)
