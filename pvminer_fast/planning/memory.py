@@ -14,6 +14,7 @@ SUB_GROUP = 200_000_000  # parameters that the optimizer updates at once
 # PyTorch's attention takes this many queries at a time, with a copy of their ancestors' keys and values. Under a
 # long instruction that comes to about this many copies a token.
 ATTENTION_RUN, KEY_COPIES = 256, 8
+ACTIVATION_RUN = 2**19  # elements, on a CPU
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,8 @@ class MemoryModel:
         kept += 0 if self.fused else masks
         passing = 2 * (shape.mlp + shape.hidden) * width
         in_layer = tokens * (passing + (layer if recomputed == shape.layers else 0))
+        if self.lora_rank and not self.fused:  # the activation's temporaries, for one run of rows
+            in_layer += 3 * min(tokens * shape.mlp, ACTIVATION_RUN) * width
         logits = rows * shape.vocabulary * (width if self.fused or width == 4 else width + 4)
         in_head = rows * shape.hidden * (4 + 2 * width) + min(logits, HEAD_SCRATCH)
         if self.shard_weights and self.ranks > 1:  # gathering a weight takes twice its size for a moment
