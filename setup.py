@@ -34,6 +34,7 @@ setup(
         "pyyaml>=6",
         "rich>=13",
         "safetensors>=0.6",
+        "scipy>=1.13",
         "tensorboard>=2.18",
         "tokenizers>=0.22",
         "torch>=2.11",
@@ -48,6 +49,7 @@ setup(
         "dev": [
             "fastapi",
             "hypothesis",
+            "import-linter",
             "mypy",
             "openai",
             "pytest",

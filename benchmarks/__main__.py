@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import cases
-from benchmarks.command import run_command
-from benchmarks.runner import LOG, RESULTS, ROOT, Case, Options, run_cases
+from benchmarks.harness.command import run_command
+from benchmarks.harness.runner import LOG, RESULTS, ROOT, Case, Options, run_cases
+from benchmarks.suite import cpu_cases, gpu_cases, smoke_cases
 from pvminer_fast.errors import UserError
 from pvminer_fast.planning.results import read_results
 
@@ -46,11 +46,11 @@ def run(
     """Run the GPU tests and the benchmarks, most important first; without a GPU, the CPU comparison."""
     import torch
 
-    from benchmarks.summary import print_summary
-    from pvminer_fast.precision import choose_dtype
+    from benchmarks.report.summary import print_summary
+    from pvminer_fast.models.precision import choose_dtype
 
     on_gpu = torch.cuda.device_count() > 0  # unlike most calls, this one takes no memory on the GPU
-    suite = cases.smoke_cases() if smoke else cases.gpu_cases() if on_gpu else cases.cpu_cases()
+    suite = smoke_cases() if smoke else gpu_cases() if on_gpu else cpu_cases()
     precision = "bf16" if on_gpu or choose_dtype("auto", torch.device("cpu")) == torch.bfloat16 else "fp32"
     options = Options(output, precision, commit or _commit(), 60 * minutes, ahead=3 if on_gpu else 0)
     if outcomes := run_cases(_select(suite, patterns or ["*"]), options):

@@ -15,15 +15,15 @@ import psutil
 import typer
 import yaml
 
-from benchmarks.command import run_command
-from benchmarks.runner import ROOT
+from benchmarks.harness.command import run_command
+from benchmarks.harness.runner import ROOT
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.messages import Message, read_messages
 from pvminer_fast.annotations.outputs import write_rows
 from pvminer_fast.annotations.triples import serialise
+from pvminer_fast.commands.tables import print_table
 from pvminer_fast.errors import UserError
-from pvminer_fast.pipeline.terminal import print_table
-from pvminer_fast.storage import remove
+from pvminer_fast.files.storage import remove
 
 
 class Size(NamedTuple):

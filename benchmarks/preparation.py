@@ -13,7 +13,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from benchmarks.command import run_command
+from benchmarks.harness.command import run_command
 from benchmarks.interfaces import numbered
 from pvminer_fast.annotations import files
 from pvminer_fast.annotations.codebook import Codebook
@@ -24,8 +24,8 @@ from pvminer_fast.batching.dataset import load_examples
 from pvminer_fast.batching.micro_batch import build_micro_batch
 from pvminer_fast.batching.steps import distribute, step_examples
 from pvminer_fast.batching.tokens import ChatTokenizer
+from pvminer_fast.commands.tables import print_table
 from pvminer_fast.config import Config
-from pvminer_fast.pipeline.terminal import print_table
 
 T = TypeVar("T")
 SIZES = [(1100, 3300), (11_000, 3300), (1100, 30_000), (100_000, 3300)]  # messages, and the instruction's tokens

@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from pvminer_fast.batching.micro_batch import build_micro_batch
 from pvminer_fast.config import ObjectiveConfig
-from pvminer_fast.planning.shapes import MODELS
+from pvminer_fast.models.shapes import MODELS
 from pvminer_fast.planning.workloads import WORKLOADS, make_examples
 from pvminer_kernels import TreeLayout, lora_mlp, tiles, token_logprobs, tree_attention
 from pvminer_kernels.probe import Probe

@@ -9,8 +9,8 @@ import typer
 
 from pvminer_fast.commands import compare, method, plan, training
 from pvminer_fast.errors import UserError
-from pvminer_fast.redaction import describe, redacted_output
-from pvminer_fast.storage import reading_group
+from pvminer_fast.files.redaction import describe, redacted_output
+from pvminer_fast.files.storage import reading_group
 
 _MENDABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 

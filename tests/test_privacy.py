@@ -13,10 +13,10 @@ import pytest
 import torch
 import yaml
 
-from pvminer_fast import storage
 from pvminer_fast.annotations.tables import resolve
 from pvminer_fast.cli import app, main
-from pvminer_fast.redaction import describe
+from pvminer_fast.files import storage
+from pvminer_fast.files.redaction import describe
 from tests.annotations.support import MARKER, read_jsonl, write_jsonl
 from tests.support import faults, forked, launch
 

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.command import run_command
+from benchmarks.harness.command import run_command
+from benchmarks.harness.runner import ROOT
 from benchmarks.report.pages import PAGE, write_report
-from benchmarks.runner import ROOT
 from pvminer_fast.planning.calibration import SHIPPED, usable_rows
 from pvminer_fast.planning.results import read_results
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks.setups import MODELS
+from benchmarks.cases.setups import MODELS
 from pvminer_fast.planning.results import Result, latest
 
 # The largest relative differences that count as the same computation: of log-probs, and of the gradient's norm.

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 from benchmarks.report.tables import MIB, Line, Table, job_of
+from pvminer_fast.commands.plan_tables import figure
+from pvminer_fast.models.shapes import MODELS
 from pvminer_fast.planning.calibration import Calibration, fit, memory_model_of, predict, usable_rows
 from pvminer_fast.planning.estimate import Estimate, estimate
 from pvminer_fast.planning.hardware import GPU_ALIASES, Cluster
 from pvminer_fast.planning.inputs import describe_job
 from pvminer_fast.planning.plan import GPU_COUNTS
 from pvminer_fast.planning.results import Result, latest
-from pvminer_fast.planning.shapes import MODELS
 from pvminer_fast.planning.speed import Speed
-from pvminer_fast.planning.terminal import figure
 
 Projections = dict[str, dict[str, list[Estimate]]]  # by model, then by GPU
 

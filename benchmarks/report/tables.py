@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from benchmarks.cases.setups import MODELS
 from benchmarks.report.comparison import Comparison, beside, comparisons, pairs_per_second, step_rows, utilisation
-from benchmarks.setups import MODELS
+from pvminer_fast.commands.plan_tables import figure
 from pvminer_fast.planning.hardware import GIB
 from pvminer_fast.planning.results import Result, latest
-from pvminer_fast.planning.terminal import figure
 
 Line = dict[str, str]
 Rows = Sequence[Result]

@@ -1,17 +1,30 @@
 """The fused head, tree attention and fused LoRA blocks, each in Triton and in PyTorch. See docs/kernels.md."""
 
-from pvminer_kernels.attention import TreeLayout, tree_attention
-from pvminer_kernels.backend import Backend
-from pvminer_kernels.head import AnswerScores, score_answers, token_logprobs
-from pvminer_kernels.lora import lora_mlp, lora_projections
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "AnswerScores",
-    "Backend",
-    "TreeLayout",
-    "lora_mlp",
-    "lora_projections",
-    "score_answers",
-    "token_logprobs",
-    "tree_attention",
-]
+if TYPE_CHECKING:
+    from pvminer_kernels.attention import TreeLayout as TreeLayout
+    from pvminer_kernels.attention import tree_attention as tree_attention
+    from pvminer_kernels.backend import Backend as Backend
+    from pvminer_kernels.head import AnswerScores as AnswerScores
+    from pvminer_kernels.head import score_answers as score_answers
+    from pvminer_kernels.head import token_logprobs as token_logprobs
+    from pvminer_kernels.lora import lora_mlp as lora_mlp
+    from pvminer_kernels.lora import lora_projections as lora_projections
+
+_MODULES = {
+    "attention": ("TreeLayout", "tree_attention"),
+    "backend": ("Backend",),
+    "head": ("AnswerScores", "score_answers", "token_logprobs"),
+    "lora": ("lora_mlp", "lora_projections"),
+}
+__all__ = [name for names in _MODULES.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    """torch is imported with the first kernel, so that `sizes` can be read without it."""
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,8 +7,9 @@ import torch
 import triton
 from torch import Tensor
 
+from pvminer_kernels.sizes import CPU_RUN, GPU_RUN
+
 Backend = Literal["auto", "triton", "torch"]
-CPU_RUN, GPU_RUN = 2**19, 2**24  # elements
 
 
 def uses_triton(backend: Backend, like: Tensor) -> bool:

@@ -10,9 +10,10 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from pvminer_fast.annotations.tables import DATA_FOLDER, fold
 from pvminer_fast.annotations.triples import NO_SUB_CODE, Triple
+from pvminer_fast.config.schema import Section, validate
+from pvminer_fast.config.yaml_text import parse_yaml
 from pvminer_fast.errors import UserError
-from pvminer_fast.schema import Section, parse_yaml, validate
-from pvminer_fast.text_files import read_text
+from pvminer_fast.files.text_files import read_text
 
 Direction = Literal["Y", "N"]
 _DIRECTIONS: dict[str, Direction] = {

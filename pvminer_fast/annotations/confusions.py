@@ -12,10 +12,11 @@ from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.matching import match, spans_overlap
 from pvminer_fast.annotations.tables import FORMAT_VERSION
 from pvminer_fast.annotations.triples import NO_SUB_CODE, Triple
+from pvminer_fast.config.schema import Section, validate
+from pvminer_fast.config.yaml_text import parse_yaml
 from pvminer_fast.errors import UserError
-from pvminer_fast.schema import Section, parse_yaml, validate
-from pvminer_fast.storage import check_version
-from pvminer_fast.text_files import read_text
+from pvminer_fast.files.storage import check_version
+from pvminer_fast.files.text_files import read_text
 
 Counts = dict[str, dict[str, NonNegativeInt]]
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from pvminer_fast.annotations.blocks import Blocks, in_blocks
 from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.annotations.example import Example
 from pvminer_fast.annotations.messages import Message, messages_from
 from pvminer_fast.annotations.pairs import PairBuilder
 from pvminer_fast.annotations.prompts import Chat, Prompter, with_system
 from pvminer_fast.annotations.tables import Row, fold, read_rows
 from pvminer_fast.annotations.triples import serialise
 from pvminer_fast.config import Config
-from pvminer_fast.example import Example
 
 _ROLES = ("system", "user", "assistant", "tool", "ipython")  # chat templates leave out a turn of another, unannounced
 _TURNS_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")

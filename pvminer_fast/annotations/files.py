@@ -9,12 +9,13 @@ from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.confusions import Confusions, count_confusions
 from pvminer_fast.annotations.messages import read_messages
 from pvminer_fast.annotations.metrics import Evaluation, score
-from pvminer_fast.annotations.outputs import check_output, write_rows, write_text
+from pvminer_fast.annotations.outputs import check_output, write_rows
 from pvminer_fast.annotations.pairs import KINDS, PairBuilder
 from pvminer_fast.annotations.predictions import read_replies
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.annotations.triples import parse_output
 from pvminer_fast.errors import UserError
+from pvminer_fast.files.writing import write_text
 
 
 def evaluate(

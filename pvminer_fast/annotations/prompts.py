@@ -9,7 +9,7 @@ from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.tables import DATA_FOLDER
 from pvminer_fast.errors import UserError
-from pvminer_fast.text_files import read_text
+from pvminer_fast.files.text_files import read_text
 
 Chat = tuple[dict[str, str], ...]
 

@@ -19,8 +19,8 @@ from typing import Any
 import pydantic_core
 
 from pvminer_fast.errors import UserError
-from pvminer_fast.storage import check_version
-from pvminer_fast.text_files import read_text
+from pvminer_fast.files.storage import check_version
+from pvminer_fast.files.text_files import read_text
 
 DATA_FOLDER = Path(__file__).with_name("data")
 FORMAT_VERSION = 1  # of the rows that we write: messages, pairs and predictions

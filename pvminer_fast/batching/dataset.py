@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from pvminer_fast.annotations.example import Example
 from pvminer_fast.annotations.examples import read_examples
 from pvminer_fast.batching.tokens import ChatTokenizer, TokenizedExample
 from pvminer_fast.config import Config
 from pvminer_fast.errors import UserError
-from pvminer_fast.example import Example
-from pvminer_fast.source import ModelSource
+from pvminer_fast.models.source import ModelSource
 
 log = logging.getLogger(__name__)
 CHUNK, CHUNK_CHARACTERS = 512, 4 << 20  # the examples whose whole prompts are in memory at once, and their size

@@ -13,10 +13,10 @@ import numpy as np
 from jinja2 import TemplateError
 from tokenizers import Encoding, Tokenizer
 
+from pvminer_fast.annotations.example import Example
 from pvminer_fast.batching.roles import Piece, Role, piece_values, split_answer, token_roles
 from pvminer_fast.errors import UserError
-from pvminer_fast.example import Example
-from pvminer_fast.source import ModelSource
+from pvminer_fast.models.source import ModelSource
 
 TEMPLATE_DATE = date(2024, 7, 26)  # the one that Llama 3's template falls back on
 _FIXED_CLOCK = (

@@ -11,9 +11,9 @@ app = typer.Typer()
 @app.command()
 def compare(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train and score objectives, ablations and seeds side by side, resuming where it stopped."""
+    from pvminer_fast.commands.tables import print_table
     from pvminer_fast.pipeline.compare import compare as compare_arms
     from pvminer_fast.pipeline.comparison_views import NOTE, tables
-    from pvminer_fast.pipeline.terminal import print_table
 
     settings = load_config(config, overrides or ())
     for heading, own in tables(compare_arms(settings)):

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from pvminer_fast.commands.options import ConfigFile, Overrides
-from pvminer_fast.config import load_config
+from pvminer_fast.config import PredictConfig, load_config
+from pvminer_fast.config.schema import with_numbers
+from pvminer_fast.config.yaml_text import parse_yaml
 from pvminer_fast.errors import UserError
-from pvminer_fast.pipeline.settings import PredictConfig
-from pvminer_fast.schema import parse_yaml, with_numbers
 
 if TYPE_CHECKING:
     from pvminer_fast.annotations.codebook import Codebook
@@ -46,9 +46,9 @@ def _prompter(book: str, template: str | None, system: str | None = None) -> "Pr
 @app.command()
 def run(config: ConfigFile, overrides: Overrides = None) -> None:
     """Go from annotated messages to a scored, exported model and a report, resuming where it stopped."""
+    from pvminer_fast.commands.tables import print_results
     from pvminer_fast.pipeline.processes import prompt_options
     from pvminer_fast.pipeline.run import run as run_stages
-    from pvminer_fast.pipeline.terminal import print_results
 
     settings = load_config(config, overrides or ())
     print_results(run_stages(settings))
@@ -66,8 +66,8 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Report on the data, lengths, labels and token saving, without loading weights."""
+    from pvminer_fast.commands.tables import print_check
     from pvminer_fast.pipeline.check import check as check_data
-    from pvminer_fast.pipeline.terminal import print_check
 
     found = check_data(load_config(config, overrides or ()), gpus)
     if as_json:
@@ -163,7 +163,7 @@ def evaluate(
 ) -> None:
     """Score predictions by the paper's protocol and by exact triples, with 95% intervals."""
     from pvminer_fast.annotations.files import evaluate as evaluate_files
-    from pvminer_fast.pipeline.terminal import print_evaluation
+    from pvminer_fast.commands.tables import print_evaluation
 
     evaluation = evaluate_files(gold, predictions, _codebook(book), baseline=baseline, group_by=group_by)
     if as_json:

@@ -30,12 +30,12 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Estimate memory, speed and cost on a cluster, without a GPU or the model's weights."""
+    from pvminer_fast.commands.plan_tables import print_plan
     from pvminer_fast.planning.calibration import calibrate
     from pvminer_fast.planning.hardware import Cluster
     from pvminer_fast.planning.inputs import describe_job
     from pvminer_fast.planning.job_files import CONFIG, SCRIPT, write_job_files
     from pvminer_fast.planning.plan import make_plan
-    from pvminer_fast.planning.terminal import print_plan
 
     cluster = Cluster.named(gpu, gpus, gpus_per_node, interconnect)
     calibration = calibrate(cluster, results)

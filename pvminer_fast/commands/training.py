@@ -7,7 +7,7 @@ import typer
 
 from pvminer_fast.commands.options import ConfigFile, Overrides
 from pvminer_fast.config import load_config
-from pvminer_fast.versions import versions
+from pvminer_fast.training.versions import versions
 
 app = typer.Typer()
 

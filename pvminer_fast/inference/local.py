@@ -10,10 +10,11 @@ from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.annotations.triples import serialise
-from pvminer_fast.digests import digest, model_digest
+from pvminer_fast.config import PredictConfig
 from pvminer_fast.errors import UserError
-from pvminer_fast.pipeline.settings import PredictConfig
-from pvminer_fast.source import ModelSource
+from pvminer_fast.files.digests import digest
+from pvminer_fast.models.identity import Identity
+from pvminer_fast.models.source import ModelSource
 
 if TYPE_CHECKING:
     from pvminer_fast.batching.tokens import PromptIds
@@ -36,7 +37,7 @@ class LocalModel:
         return ModelSource.resolve(self._name)
 
     def identity(self) -> str:
-        return digest(model_digest(self._source), self.settings.max_new_tokens, self.settings.precision)
+        return digest(Identity.of(self._source).whole, self.settings.max_new_tokens, self.settings.precision)
 
     def replies(self, messages: Sequence[Message], prompter: Prompter) -> Iterator[tuple[int, Reply]]:
         import torch
@@ -45,7 +46,7 @@ class LocalModel:
         from pvminer_fast.inference.confidence import confidences, spell
         from pvminer_fast.inference.constrained import ConstrainedDecoder, Grammars
         from pvminer_fast.inference.decoding import Decoder, Row
-        from pvminer_fast.inference.loading import load_merged
+        from pvminer_fast.models.merging import load_merged
 
         source, settings = self._source, self.settings
         source.check_trainable()

@@ -1,6 +1,5 @@
 """Writing a reply for each message as it comes, so that a stopped job continues."""
 
-import fcntl
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,15 +9,17 @@ import xxhash
 from tqdm import tqdm
 
 from pvminer_fast.annotations.messages import Message, read_messages
-from pvminer_fast.annotations.outputs import check_output, open_private, write_rows
+from pvminer_fast.annotations.outputs import check_output, write_rows
 from pvminer_fast.annotations.predictions import Reply, prediction_row, read_confidences
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.annotations.tables import FORMAT_VERSION, json_line, resolve
-from pvminer_fast.digests import digest
 from pvminer_fast.errors import UserError
+from pvminer_fast.files.digests import digest
+from pvminer_fast.files.locks import lock_file
+from pvminer_fast.files.storage import check_version
+from pvminer_fast.files.writing import open_private
 from pvminer_fast.inference.grammar import Choices
 from pvminer_fast.inference.local import LocalModel
-from pvminer_fast.storage import check_version
 
 
 class Predictor(Protocol):
@@ -47,8 +48,7 @@ def predict(
         return prediction_row(messages[index], done[keys[index]]) | {"key": keys[index]}
 
     try:
-        with open_private(output) as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with lock_file(output), open_private(output) as file:
             done, whole_bytes = _read_progress(output)
             if (others := done.keys() - keys) and not overwrite:
                 raise UserError(
@@ -65,8 +65,6 @@ def predict(
                 file.write(json_line(row(waiting[position])))
                 file.flush()
             write_rows(output, map(row, range(len(messages))))
-    except BlockingIOError:
-        raise UserError(f"Another job is writing {output}. Wait for it, or give another name.") from None
     except OSError as error:
         raise UserError(f"{error.filename or output}: {error.strerror or error}") from None
     return [done[key] for key in keys]

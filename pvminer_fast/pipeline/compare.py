@@ -5,18 +5,18 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 
-from pvminer_fast.annotations.outputs import write_text
 from pvminer_fast.annotations.predictions import read_replies
 from pvminer_fast.config import Config, ObjectiveConfig, PairsConfig, TrainingConfig
-from pvminer_fast.digests import digest
-from pvminer_fast.pipeline.arms import BASELINE, Arm
+from pvminer_fast.config.arms import BASELINE, Arm
+from pvminer_fast.config.schema import Section, merge, validate
+from pvminer_fast.files.digests import digest
+from pvminer_fast.files.writing import write_text
 from pvminer_fast.pipeline.comparison import Comparison, Trial
 from pvminer_fast.pipeline.comparison_views import as_markdown, as_svg
 from pvminer_fast.pipeline.ledger import Ledger
 from pvminer_fast.pipeline.phrases import percent
 from pvminer_fast.pipeline.results import predictions_name
 from pvminer_fast.pipeline.stages import SHARED_OUTPUTS, Stages, open_ledger, read_splits
-from pvminer_fast.schema import Section, merge, validate
 
 log = logging.getLogger(__name__)
 OUTPUTS = {

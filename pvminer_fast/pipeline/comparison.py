@@ -11,7 +11,7 @@ from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.metrics import METRICS, Difference, Evaluation, interval, resampled_f1, score
 from pvminer_fast.annotations.predictions import Reply
-from pvminer_fast.pipeline.arms import BASELINE, CONTROL
+from pvminer_fast.config.arms import BASELINE, CONTROL
 from pvminer_fast.pipeline.records import Record
 
 

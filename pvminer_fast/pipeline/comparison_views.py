@@ -6,8 +6,8 @@ from typing import NamedTuple
 import matplotlib.figure
 
 from pvminer_fast.annotations.metrics import METRICS
+from pvminer_fast.config.arms import BASELINE, CONTROL
 from pvminer_fast.pipeline import charts
-from pvminer_fast.pipeline.arms import BASELINE, CONTROL
 from pvminer_fast.pipeline.comparison import Comparison, Figure
 from pvminer_fast.pipeline.phrases import gain, percent
 

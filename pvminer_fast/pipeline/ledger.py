@@ -5,10 +5,11 @@ import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from pvminer_fast.annotations.outputs import write_text
 from pvminer_fast.annotations.tables import FORMAT_VERSION
 from pvminer_fast.errors import UserError
-from pvminer_fast.storage import check_version, make_folder, remove
+from pvminer_fast.files.guards import OTHER_OUTPUT_DIR, refuse_overwrite
+from pvminer_fast.files.storage import check_version, make_folder, remove
+from pvminer_fast.files.writing import write_text
 
 log = logging.getLogger(__name__)
 LEDGER_FILE, EARLIER = "run.json", "earlier"
@@ -32,17 +33,11 @@ class Ledger:
                     f"{self._path} was not written by `run` or `compare`. Choose another `output_dir`."
                 ) from None
 
-    def check_outputs(self, names: Iterable[str], inputs: Iterable[Path]) -> None:
+    def check_outputs(self, names: Iterable[str], inputs: list[Path]) -> None:
         """Refuse to start where a stage would replace an input, or a file that no run wrote."""
-        sources = [source.resolve() for source in inputs]
+        ours = {self.folder / name for name in self._stages}
         for name in names:
-            path = self.folder / name
-            if any(source.is_relative_to(path.resolve()) for source in sources):
-                raise UserError(f"{path} is an input, and this command writes there. Choose another `output_dir`.")
-            if path.exists() and name not in self._stages:
-                raise UserError(
-                    f"{path} was not written by `run` or `compare`. Move it, or choose another `output_dir`."
-                )
+            refuse_overwrite(self.folder / name, ours.__contains__, OTHER_OUTPUT_DIR, inputs)
 
     def stage(self, name: str, key: str, work: Callable[[Path], object], result: str = "") -> Path:
         """Have `work` write the output `name`, unless it is finished under this key. Return its path.

@@ -16,7 +16,7 @@ import yaml
 import pvminer_fast
 from pvminer_fast.config import Config
 from pvminer_fast.errors import UserError
-from pvminer_fast.storage import make_folder
+from pvminer_fast.files.storage import make_folder
 
 
 def train_in_process(config: Config) -> None:

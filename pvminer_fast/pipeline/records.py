@@ -7,7 +7,7 @@ from typing import Self
 from pydantic import BaseModel
 
 from pvminer_fast.annotations.tables import FORMAT_VERSION
-from pvminer_fast.storage import check_version
+from pvminer_fast.files.storage import check_version
 
 
 class Record(BaseModel):

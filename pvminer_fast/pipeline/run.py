@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from pvminer_fast.annotations import files
 from pvminer_fast.annotations.metrics import Evaluation, resampled_f1
-from pvminer_fast.annotations.outputs import write_bytes, write_text
 from pvminer_fast.annotations.predictions import read_replies
 from pvminer_fast.config import Config
-from pvminer_fast.digests import digest, file_digest
+from pvminer_fast.files.digests import digest, file_digest
+from pvminer_fast.files.writing import write_bytes, write_text
 from pvminer_fast.pipeline.results import HELD_OUT, ModelScores, Results, merit, predictions_name
 from pvminer_fast.pipeline.stages import SHARED_OUTPUTS, Stages, open_ledger, read_splits
 

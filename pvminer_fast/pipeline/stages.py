@@ -10,18 +10,20 @@ from typing import Any
 from pvminer_fast.annotations import files
 from pvminer_fast.annotations.examples import holds_pairs, prompter_for
 from pvminer_fast.annotations.messages import Message, read_messages
-from pvminer_fast.annotations.outputs import write_rows, write_text
+from pvminer_fast.annotations.outputs import write_rows
 from pvminer_fast.annotations.splits import split_messages
 from pvminer_fast.annotations.tables import read_rows, resolve
-from pvminer_fast.config import RESULT_KEYS, Config, ObjectiveConfig, PairsConfig
-from pvminer_fast.digests import digest, file_digest, model_digest
+from pvminer_fast.config import Config, ObjectiveConfig, PairsConfig
 from pvminer_fast.errors import UserError
+from pvminer_fast.files.digests import digest, file_digest, remembered_digests
+from pvminer_fast.files.locks import lock_folder
+from pvminer_fast.files.writing import write_text
+from pvminer_fast.models.identity import Identity
+from pvminer_fast.models.source import ModelSource
 from pvminer_fast.pipeline.check import Findings, check
 from pvminer_fast.pipeline.ledger import Ledger
 from pvminer_fast.pipeline.processes import predict_in_process, train_in_process
 from pvminer_fast.pipeline.results import HELD_OUT, data_name, predictions_name
-from pvminer_fast.source import ModelSource
-from pvminer_fast.storage import lock_folder
 
 log = logging.getLogger(__name__)
 SPLITS = ("train", *HELD_OUT)
@@ -54,7 +56,7 @@ def open_ledger(config: Config, outputs: Iterable[str]) -> Iterator[Ledger]:
     inputs = [data.train, data.validation, data.test, data.codebook, data.template, config.model]
     with lock_folder(folder):
         ledger = Ledger(folder)
-        ledger.check_outputs(outputs, (resolve(source) for source in inputs if source and "{" not in str(source)))
+        ledger.check_outputs(outputs, [resolve(source) for source in inputs if source and "{" not in str(source)])
         yield ledger
 
 
@@ -80,8 +82,10 @@ class Stages:
     def predictions(self, model: str, split: str) -> Path:
         return self.ledger.folder / predictions_name(model, split)
 
-    def digest_of(self, model: Path) -> str:
-        return model_digest(ModelSource.resolve(str(model)), self.ledger.weights)
+    def digest_of(self, model: str | Path) -> str:
+        return Identity.of(
+            ModelSource.resolve(str(model)), partial(remembered_digests, known=self.ledger.weights)
+        ).whole
 
     def check(self) -> None:
         """Find now what would stop a later stage."""
@@ -104,22 +108,9 @@ class Stages:
         return self._train(name, config.model_copy(update={"model": str(model), "data": data}))
 
     def _train(self, name: str, config: Config) -> Path:
-        source = ModelSource.resolve(config.model)
-        fields: dict[str, Any] = {
-            "seed": True,
-            "objective": True,
-            "lora": True,
-            "training": {*RESULT_KEYS, "precision"},
-        }
-        settings = config.model_dump(mode="json", include=fields)
-        settings |= {key: value for key, value in config.deepspeed_result_settings.items() if value is not None}
-        key = digest(
-            settings,
-            source.base_name,
-            model_digest(source, self.ledger.weights),
-            file_digest(config.data.train),
-            self.prompt_key,
-        )
+        base_name = ModelSource.resolve(config.model).base_name
+        inputs = self.digest_of(config.model), file_digest(config.data.train)
+        key = digest(config.result_settings, base_name, *inputs, self.prompt_key)
 
         def work(folder: Path) -> None:
             train_in_process(config.model_copy(update={"output_dir": folder}))

@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from scipy.optimize import least_squares
 
 from pvminer_fast.errors import UserError
+from pvminer_fast.models.memory import MemoryModel
+from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.planning.hardware import GPUS, Cluster
-from pvminer_fast.planning.memory import MemoryModel
 from pvminer_fast.planning.results import Basis, Result, latest, read_results
-from pvminer_fast.planning.shapes import ModelShape
 from pvminer_fast.planning.speed import Load, Speed
 from pvminer_fast.planning.work import Work
 
 SHIPPED = Path(__file__).with_name("calibration.jsonl")
 _OUR_KERNELS = ("default", "dpo", "recompute", "no-recompute", "all-weights")
 _PULL = 0.05  # towards the starting values, which so decide whatever the results leave open
-_ROUNDS, _NUDGE = 12, 1e-3
 
 
 def memory_model_of(row: Result) -> MemoryModel:
@@ -46,7 +46,7 @@ def predict(speed: Speed, row: Result, cluster: Cluster) -> float:
 
 
 def fit(start: Speed, rows: Sequence[Result], cluster: Cluster) -> Speed:
-    """Least squares on relative errors, by Gauss-Newton steps in the logarithms of the settings."""
+    """Least squares on relative errors, over the logarithms of the settings."""
     cases, measured = [_case(row, cluster) for row in rows], np.log([row.median for row in rows])
 
     def speed(moves: np.ndarray) -> Speed:
@@ -56,14 +56,7 @@ def fit(start: Speed, rows: Sequence[Result], cluster: Cluster) -> Speed:
         trial = speed(moves)
         return np.concatenate([np.log([trial.step(*case).total for case in cases]) - measured, _PULL * moves])
 
-    moves = np.zeros(len(start))
-    for _ in range(_ROUNDS):
-        now = errors(moves)
-        slopes = np.array([errors(moves + nudge) - now for nudge in _NUDGE * np.eye(len(moves))]).T / _NUDGE
-        step = np.linalg.lstsq(slopes, now)[0]
-        trials = [moves - share * step for share in (1, 0.5, 0.1, 0)]  # the model has corners, which a step can jump
-        moves = min(trials, key=lambda trial: float(np.square(errors(trial)).sum()))
-    return speed(moves)
+    return speed(least_squares(errors, np.zeros(len(start))).x)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import numpy as np
 from pvminer_fast.batching.micro_batch import build_micro_batch
 from pvminer_fast.batching.steps import Examples, distribute, pairwise_tokens, step_count, tree_size
 from pvminer_fast.config import ObjectiveConfig
+from pvminer_fast.models.memory import USABLE_SHARE, MemoryModel
 from pvminer_fast.planning.hardware import GIB, Cluster
 from pvminer_fast.planning.inputs import Job
-from pvminer_fast.planning.memory import USABLE_SHARE, MemoryModel
 from pvminer_fast.planning.speed import Load, Speed
 from pvminer_fast.planning.traffic import step_traffic
 from pvminer_fast.planning.work import Work

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from pvminer_fast.batching.steps import Examples
 from pvminer_fast.config import DEFAULT_RANK, Config, load_config
+from pvminer_fast.config.yaml_text import parse_yaml
 from pvminer_fast.errors import UserError
+from pvminer_fast.models.shapes import HUB_NAMES, MODELS, ModelShape
+from pvminer_fast.models.source import ModelSource
 from pvminer_fast.planning.hardware import look_up
-from pvminer_fast.planning.shapes import HUB_NAMES, MODELS, ModelShape
 from pvminer_fast.planning.workloads import WORKLOADS, make_examples
-from pvminer_fast.schema import parse_yaml
-from pvminer_fast.source import ModelSource
 
 SAMPLE = 128  # examples that stand for a workload
 _DEFAULTS = Path(__file__).with_name("defaults.yaml")

@@ -7,8 +7,8 @@ from pathlib import Path
 import jinja2
 import yaml
 
-from pvminer_fast.annotations.outputs import write_text
 from pvminer_fast.errors import UserError
+from pvminer_fast.files.guards import write_new
 from pvminer_fast.planning.hardware import GIB
 from pvminer_fast.planning.plan import Plan
 
@@ -45,8 +45,4 @@ def write_job_files(plan: Plan, folder: Path) -> None:
             config=shlex.quote(str(folder / CONFIG)),
         ),
     }
-    for path, text in texts.items():
-        if path.exists() and not (path.is_file() and path.read_bytes() == text.encode()):
-            raise UserError(f"{path} exists already. Remove it, or give --output another folder.")
-    for path, text in texts.items():
-        write_text(path, text)
+    write_new({path: text.encode() for path, text in texts.items()}, "Remove it, or give --output another folder.")

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError, computed_field
 
 from pvminer_fast.errors import UserError
-from pvminer_fast.storage import check_version
+from pvminer_fast.files.storage import check_version
 
 FORMAT_VERSION = 1
 Basis = Literal["measured", "extrapolated", "projected"]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pvminer_fast.models.memory import MemoryModel
 from pvminer_fast.planning.hardware import Cluster
-from pvminer_fast.planning.memory import MemoryModel
 from pvminer_fast.planning.traffic import step_traffic
 from pvminer_fast.planning.work import Work
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from pvminer_fast.models.memory import MemoryModel
 from pvminer_fast.planning.hardware import HOP_SECONDS, Cluster
-from pvminer_fast.planning.memory import MemoryModel
 
 
 class Traffic(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Self
 
 from pvminer_fast.batching.edges import Edges
 from pvminer_fast.batching.tokens import TokenizedExample
-from pvminer_fast.planning.shapes import ModelShape
+from pvminer_fast.models.shapes import ModelShape
 
 
 @dataclass(frozen=True)

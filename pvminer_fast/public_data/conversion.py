@@ -7,11 +7,10 @@ from typing import NamedTuple
 import yaml
 
 from pvminer_fast.annotations.messages import Message
-from pvminer_fast.annotations.outputs import write_bytes
 from pvminer_fast.annotations.tables import json_line
 from pvminer_fast.annotations.triples import NO_SUB_CODE
-from pvminer_fast.digests import digest
-from pvminer_fast.errors import UserError
+from pvminer_fast.files.digests import digest
+from pvminer_fast.files.guards import write_new
 from pvminer_fast.public_data import persuasion, phee
 
 Splits = dict[str, list[Message]]  # train, validation and test
@@ -45,11 +44,7 @@ def write_data_set(splits: Splits, small: Sequence[int], output: Path) -> None:
         count = min(size, len(messages))
         files[output / f"{split}.jsonl"] = _lines(messages)
         files[output / "small" / f"{split}.jsonl"] = _lines(messages[i * len(messages) // count] for i in range(count))
-    for path, contents in files.items():
-        if path.exists() and not (path.is_file() and path.read_bytes() == contents):
-            raise UserError(f"{path} exists with other contents. Remove it, or give another folder.")
-    for path, contents in files.items():
-        write_bytes(path, [contents])
+    write_new(files, "Remove it, or give another folder.")
 
 
 def _lines(messages: Iterable[Message]) -> bytes:

@@ -1,4 +1,4 @@
-"""Checkpoints, and the trained adapter or model.
+"""Checkpoints.
 
 A checkpoint has a safetensors file for each trained parameter: its fp32 weight and Adam's two moments, whole and
 flattened. So it holds no frozen weight and no code, and opens on any number of ranks.
@@ -6,15 +6,12 @@ flattened. So it holds no frozen weight and no code, and opens on any number of 
 
 import json
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import save_torch_state_dict
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.errors import UserError
-from pvminer_fast.storage import abandon, atomic, begin, check_version, os_errors, partial_path, publish, remove
+from pvminer_fast.files.storage import abandon, begin, check_version, os_errors, partial_path, publish, remove
 from pvminer_fast.training import ranks
 from pvminer_fast.training.engine import MOMENTS
 from pvminer_fast.training.trainer import Trainer
@@ -80,30 +77,3 @@ def load_checkpoint(trainer: Trainer, checkpoint: Path) -> None:
         with safe_open(checkpoint / f"{name}.safetensors", "pt") as file:
             for part in PARTS:
                 trainer.engine.assign(name, file.get_slice(part), part)
-
-
-def save_output(trainer: Trainer, folder: Path, tokenizer: ChatTokenizer) -> None:
-    """A PEFT adapter in fp32, or a transformers model in the training precision, with the tokenizer."""
-    layout, state = trainer.setup.adapter, {}
-    for name in trainer.engine.parameters:
-        weight = trainer.engine.whole(name)
-        if ranks.rank() == 0:
-            state[name] = weight.to("cpu", weight.dtype if layout else trainer.setup.dtype)
-
-    def write() -> None:
-        with atomic(folder) as partial:
-            if layout:
-                layout.save(state["adapter"], partial, tokenizer.source.base_name)
-            else:
-                _save_model(trainer.model, state, partial, tokenizer.stop_ids)
-            tokenizer.tokenizer.save_pretrained(partial)
-
-    ranks.on_first(write)
-
-
-def _save_model(model: Any, state: dict[str, Any], folder: Path, stop_ids: list[int]) -> None:
-    """Not `save_pretrained`, which would wait for the other ranks."""
-    model.config.save_pretrained(folder)
-    model.generation_config.eos_token_id = stop_ids
-    model.generation_config.to_json_file(folder / "generation_config.json")
-    save_torch_state_dict(state, folder, metadata={"format": "pt"})

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 
 from pvminer_fast.config import DEFAULT_RANK
-from pvminer_fast.planning.shapes import MODELS, ModelShape
-from pvminer_fast.precision import choose_dtype
+from pvminer_fast.models.kernel_choice import Kernels, checks, flash_attn_check, run_check
+from pvminer_fast.models.precision import choose_dtype
+from pvminer_fast.models.shapes import MODELS, ModelShape
 from pvminer_fast.training import ranks
-from pvminer_fast.training.kernel_choice import Kernels, checks, flash_attn_check, run_check
 from pvminer_kernels.probe import Probe
 
 _FOR_THE_INTERPRETER = ModelShape(1, 96, 160, 2, 1, 32, 300, tied=True, qkv_bias=False)

@@ -9,8 +9,8 @@ from deepspeed import utils as zero
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
-from pvminer_fast.planning.memory import SUB_GROUP
-from pvminer_fast.schema import merge
+from pvminer_fast.config.schema import merge
+from pvminer_fast.models.memory import SUB_GROUP
 from pvminer_fast.training import ranks
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.scorer import Scorer
@@ -56,7 +56,7 @@ class Engine:
 
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
         if setup.zero_holds_model:  # one gather and one set of hooks a layer, not one a projection
-            for layer in scorer.get_submodule("model.model.layers").children():
+            for layer in scorer.get_submodule(f"model.{setup.memory_model.shape.family.layers}").children():
                 zero.set_z3_leaf_module(layer, True)
         self.parameters = {
             name.removeprefix("model."): parameter

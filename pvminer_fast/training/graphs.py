@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from pvminer_fast.batching.tree import PrefixTree
-from pvminer_fast.planning.memory import USABLE_SHARE
+from pvminer_fast.models.memory import USABLE_SHARE
 from pvminer_fast.training.job_setup import Setup
 from pvminer_kernels import TreeLayout
 from pvminer_kernels.backend import send

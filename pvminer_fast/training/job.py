@@ -1,7 +1,7 @@
 """A training job from start to end: checks, reference pass, steps, checkpoints and the result."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -12,16 +12,19 @@ from pvminer_fast.batching.steps import Examples, steps_per_epoch, token_saving
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.config import Config
 from pvminer_fast.errors import UserError
-from pvminer_fast.planning.shapes import ModelShape
-from pvminer_fast.precision import choose_dtype
+from pvminer_fast.files.digests import remembered_digests
+from pvminer_fast.models.adapter import AdapterLayout
+from pvminer_fast.models.identity import Identity
+from pvminer_fast.models.precision import choose_dtype
+from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.training import ranks
-from pvminer_fast.training.adapter import AdapterLayout
-from pvminer_fast.training.checkpoints import load_checkpoint, save_checkpoint, save_output
+from pvminer_fast.training.checkpoints import load_checkpoint, save_checkpoint
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.metrics_log import MetricsLog
 from pvminer_fast.training.model import load_model
 from pvminer_fast.training.output_dir import OutputDir, run_identity
-from pvminer_fast.training.reference import ReferenceCache, model_fingerprint
+from pvminer_fast.training.reference import ReferenceCache
+from pvminer_fast.training.saving import save_output
 from pvminer_fast.training.stopping import Stopped, StopSignal, stop_signal
 from pvminer_fast.training.trainer import Trainer
 
@@ -40,7 +43,7 @@ def run_job(config: Config, tokenizer: ChatTokenizer, examples: Examples, valida
         dtype = choose_dtype(config.training.precision, ranks.device(), config.training.kernels)
         precision = {2: "bf16", 4: "fp32"}[dtype.itemsize]
         adapter = layout.load(source.adapter) if layout and source.adapter else None
-        fingerprint = model_fingerprint(source)
+        fingerprint = Identity.of(source, _digests_in_shares).logprobs
         resolved = {"training.precision": precision, "lora": layout and f"rank {layout.rank}, alpha {layout.alpha:g}"}
         progress = ranks.on_first(
             lambda: output.claim(run_identity(config, examples, fingerprint, resolved), validation)
@@ -67,6 +70,12 @@ def run_job(config: Config, tokenizer: ChatTokenizer, examples: Examples, valida
             save_output(trainer, output.result, tokenizer)
         log.info("Saved %s", output.result)
     return output.result
+
+
+def _digests_in_shares(paths: Sequence[Path]) -> list[str]:
+    """Each rank reads some of the files."""
+    shares = ranks.from_all(remembered_digests(paths[ranks.rank() :: ranks.count()]))
+    return [shares[index % len(shares)][index // len(shares)] for index in range(len(paths))]
 
 
 @contextmanager

@@ -8,12 +8,12 @@ import psutil
 import torch
 
 from pvminer_fast.config import Config
-from pvminer_fast.planning.memory import MemoryModel
-from pvminer_fast.planning.shapes import ModelShape
-from pvminer_fast.precision import choose_dtype
+from pvminer_fast.models.adapter import AdapterLayout
+from pvminer_fast.models.kernel_choice import Kernels, choose_kernels
+from pvminer_fast.models.memory import MemoryModel
+from pvminer_fast.models.precision import choose_dtype
+from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.training import ranks
-from pvminer_fast.training.adapter import AdapterLayout
-from pvminer_fast.training.kernel_choice import Kernels, choose_kernels
 from pvminer_kernels.probe import Probe
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
-from pvminer_fast.storage import atomic, make_folder, restrict, sync
+from pvminer_fast.files.storage import atomic, make_folder, restrict, sync
 
 
 def _step(line: bytes) -> float:

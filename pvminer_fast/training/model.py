@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from pvminer_fast.source import ModelSource
+from pvminer_fast.models.source import ModelSource
 from pvminer_fast.training.engine import deepspeed_config
 from pvminer_fast.training.job_setup import Setup
 

@@ -11,13 +11,16 @@ from typing import Any
 import xxhash
 
 from pvminer_fast.batching.steps import Examples
-from pvminer_fast.config import RESULT_KEYS, Config, flatten
+from pvminer_fast.config import Config
+from pvminer_fast.config.schema import flatten
 from pvminer_fast.errors import UserError
-from pvminer_fast.storage import abandon_all, atomic, check_version, lock_folder
+from pvminer_fast.files.guards import OTHER_OUTPUT_DIR, refuse_overwrite
+from pvminer_fast.files.locks import lock_folder
+from pvminer_fast.files.storage import abandon_all, atomic, check_version
 from pvminer_fast.training import ranks
 from pvminer_fast.training.checkpoints import complete_checkpoints, prune_checkpoints
 from pvminer_fast.training.reference import example_key
-from pvminer_fast.versions import versions
+from pvminer_fast.training.versions import versions
 
 log = logging.getLogger(__name__)
 VERSION = 1
@@ -32,9 +35,8 @@ def _examples_digest(examples: Examples) -> str:
 
 
 def run_identity(config: Config, examples: Examples, fingerprint: str, resolved: Mapping[str, Any]) -> dict[str, Any]:
-    """Everything that changes the trained weights by more than rounding."""
-    settings = config.model_dump(mode="json", include={"seed": True, "objective": True, "training": set(RESULT_KEYS)})
-    settings = dict(flatten(settings)) | config.deepspeed_result_settings
+    """Everything that changes the trained weights by more than rounding. `resolved` replaces settings left open."""
+    settings = dict(flatten(config.result_settings | {"lora": None}))
     return {"model": fingerprint, **settings, **resolved, "data.train": _examples_digest(examples)}
 
 
@@ -58,7 +60,10 @@ class OutputDir:
     def claim(self, identity: Mapping[str, Any], validation: Examples) -> Path | None:
         """Record this run, and return what it can go on from: its result, its last checkpoint or nothing."""
         earlier = self._read_record()
-        self._refuse_to_overwrite(recorded=bool(earlier))
+        data = self.config.data
+        inputs = data.train, data.validation, data.test, self.config.model
+        for name in _OURS:
+            refuse_overwrite(self.path / name, lambda _: bool(earlier), OTHER_OUTPUT_DIR, inputs)
         finished = [path for path in (self.path / "adapter", self.path / "model") if path.exists()]
         progress = [*complete_checkpoints(self.checkpoints), *finished]
         if progress or any(self.adapters.glob("step-*")):
@@ -86,16 +91,9 @@ class OutputDir:
             check_version(self._record, earlier["version"], VERSION)
             return earlier | {key: dict(earlier[key]) for key in ("config", "identity")}
         except (ValueError, LookupError, TypeError):
-            raise _foreign(self._record) from None
-
-    def _refuse_to_overwrite(self, *, recorded: bool) -> None:
-        data = self.config.data
-        inputs = [Path(path).resolve() for path in (data.train, data.validation, data.test, self.config.model) if path]
-        for path in (self.path / name for name in _OURS):
-            if any(source.is_relative_to(path.resolve()) for source in inputs):
-                raise UserError(f"{path} is an input, and training writes there. Choose another `output_dir`.")
-            if path.exists() and not recorded:
-                raise _foreign(path)
+            raise UserError(
+                f"{self._record} is damaged, or this command did not write it. {OTHER_OUTPUT_DIR}"
+            ) from None
 
     def _refuse_changes(self, earlier: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
         before, now = (dict(flatten(values)) for values in (earlier["config"], self.config.model_dump(mode="json")))
@@ -106,10 +104,12 @@ class OutputDir:
             if causes
             else "`data.train` has other contents (its rows, or the codebook, template or tokenizer for them)",
         }
+        was = earlier["identity"]
+        keys = [*was, *(key for key in identity if key.startswith("deepspeed.") and key not in was)]
         changes = [
-            digests.get(key, f"`{key}` was {old}, not {identity[key]}")
-            for key, old in earlier["identity"].items()
-            if identity.get(key, old) != old
+            digests.get(key, f"`{key}` was {was.get(key)}, not {identity.get(key)}")
+            for key in keys
+            if identity.get(key) != was.get(key)
         ]
         if changes:
             raise UserError(
@@ -122,7 +122,3 @@ class OutputDir:
             names = (self.path / f"validation-earlier-{number}.jsonl" for number in count(1))
             aside = lines.rename(next(path for path in names if not path.exists()))
             log.warning("`data.validation` has changed. The figures on the earlier data are now in %s.", aside)
-
-
-def _foreign(path: Path) -> UserError:
-    return UserError(f"{path} was not written by this job. Choose another `output_dir`.")

@@ -10,11 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from pvminer_fast.batching.tokens import TokenizedExample
-from pvminer_fast.digests import file_digest
-from pvminer_fast.source import ModelSource
-from pvminer_fast.storage import atomic, check_version
-from pvminer_fast.training import ranks
-from pvminer_fast.training.adapter import WEIGHTS_FILE
+from pvminer_fast.files.storage import atomic, check_version
 
 VERSION = 1
 
@@ -23,17 +19,6 @@ def example_key(example: TokenizedExample) -> str:
     sequences = [example.prompt, *(answer.ids for answer in example.answers)]
     lengths = np.array([len(sequences), *map(len, sequences)])
     return xxhash.xxh3_128_hexdigest(np.concatenate([lengths, *sequences], dtype=np.int32).tobytes())
-
-
-def model_fingerprint(source: ModelSource) -> str:
-    """Of the bytes of the model's weights and config, and its adapter's weights. The ranks share the reading."""
-    files = [source.base / "config.json", *source.fetch_weights()]
-    if source.adapter:
-        files += source.adapter.glob(WEIGHTS_FILE)
-    own = [(index, file_digest(path)) for index, path in enumerate(files) if index % ranks.count() == ranks.rank()]
-    digests = sorted(item for items in ranks.from_all(own) for item in items)
-    scale = [(source.adapter_config or {}).get(key) for key in ("lora_alpha", "use_rslora")]
-    return xxhash.xxh3_128_hexdigest(repr([digests, scale]).encode())
 
 
 class ReferenceCache:

@@ -7,8 +7,8 @@ import pytest
 from pvminer_fast.annotations import tables, workbooks
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.messages import read_messages
+from pvminer_fast.config.yaml_text import parse_yaml
 from pvminer_fast.errors import UserError
-from pvminer_fast.schema import parse_yaml
 from tests.annotations.support import edit_sheet, triple, workbook, write_csv, write_jsonl
 
 BOOK = Codebook.load("pv-miner")

@@ -7,13 +7,13 @@ from unittest import mock
 import pyarrow.parquet
 import pytest
 
-from pvminer_fast import text_files
 from pvminer_fast.annotations import tables
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.examples import read_examples
 from pvminer_fast.annotations.messages import read_messages
 from pvminer_fast.config import load_config
 from pvminer_fast.errors import UserError
+from pvminer_fast.files import text_files
 from tests.annotations.support import MARKER, answer, edit_sheet, triple, workbook, write_csv, write_jsonl
 
 BOOK = Codebook.load("pv-miner")

@@ -5,8 +5,8 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
+from pvminer_fast.annotations.example import Example
 from pvminer_fast.batching.tokens import ChatTokenizer
-from pvminer_fast.example import Example
 from tests.support.tiny import LLAMA, QWEN2
 
 PROMPT = ({"role": "user", "content": "Hello"},)

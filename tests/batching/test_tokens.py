@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from pvminer_fast.annotations.example import Example
 from pvminer_fast.batching.roles import Role, find_values, token_roles
 from pvminer_fast.batching.tokens import ChatTokenizer
-from pvminer_fast.example import Example
 from tests.support.pairs import INSTRUCTION, answer
 from tests.support.tiny import save_tiny_model
 

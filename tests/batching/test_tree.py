@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from pvminer_fast.batching.edges import Side, build_edges
+from pvminer_fast.batching.hidden import tree_hidden
 from pvminer_fast.batching.tree import build_tree
-from pvminer_fast.training.scorer import tree_hidden
 from tests.support.plain import answer_logprobs
 
 quick = settings(max_examples=200, derandomize=True, deadline=None, database=None)

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.flops import count_step
-from benchmarks.loop import our_step, stock_step, waits_of
-from benchmarks.setups import MODELS
+from benchmarks.cases.flops import count_step
+from benchmarks.cases.loop import our_step, stock_step, waits_of
+from benchmarks.cases.setups import MODELS
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="counts the CPU's kernels; tests/gpu has the GPU's")
 

@@ -2,10 +2,10 @@
 
 import pytest
 
+from benchmarks.harness.runner import ROOT
 from benchmarks.report.comparison import comparisons, step_rows, utilisation
 from benchmarks.report.pages import render, write_report
 from benchmarks.report.tables import result_tables
-from benchmarks.runner import ROOT
 from pvminer_fast.errors import UserError
 from pvminer_fast.planning.calibration import SHIPPED, usable_rows
 from pvminer_fast.planning.results import Result, read_results

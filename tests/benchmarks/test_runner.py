@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.runner import LOG, RESULTS, Case, Options, run_cases
+from benchmarks.harness.runner import LOG, RESULTS, Case, Options, run_cases
 from pvminer_fast.errors import UserError
 from pvminer_fast.planning.results import read_results
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from benchmarks.our_steps import VARIANTS, open_trainer
-from benchmarks.setups import model_shape
+from benchmarks.cases.our_steps import VARIANTS, open_trainer
+from benchmarks.cases.setups import model_shape
 
 
 def test_micro_batches_never_wait_for_the_gpu(gpu, one_rank):

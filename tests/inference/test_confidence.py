@@ -7,9 +7,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.prompts import Prompter
+from pvminer_fast.config import PredictConfig
 from pvminer_fast.inference.confidence import confidences, spell
 from pvminer_fast.inference.local import LocalModel
-from pvminer_fast.pipeline.settings import PredictConfig
 from tests.annotations.support import answer
 from tests.support.tiny import save_tiny_model, tiny_tokenizer
 

@@ -10,21 +10,20 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.annotations.example import Example
 from pvminer_fast.annotations.messages import Message, read_messages
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.annotations.triples import Triple
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.cli import app
-from pvminer_fast.config import load_config
+from pvminer_fast.config import PredictConfig, load_config
 from pvminer_fast.errors import UserError
-from pvminer_fast.example import Example
 from pvminer_fast.inference.constrained import ConstrainedDecoder, Grammars, log
 from pvminer_fast.inference.decoding import Row
 from pvminer_fast.inference.grammar import Choices
 from pvminer_fast.inference.local import LocalModel
 from pvminer_fast.inference.predict import predict
 from pvminer_fast.pipeline import processes
-from pvminer_fast.pipeline.settings import PredictConfig
 from tests.annotations.support import MARKER, answer, read_jsonl, write_jsonl
 from tests.support.tiny import CORPUS, QWEN2, save_tiny_model
 

@@ -54,7 +54,7 @@ def test_only_an_earlier_export_is_replaced(tiny_qwen, sft_adapter, tmp_path):
     )
     (notes := tmp_path / "merged" / "notes.txt").write_text("mine")
     for output in (tmp_path / "merged", tmp_path, notes, tiny_qwen, sft_adapter):
-        with pytest.raises(UserError, match=r"did not write|also the input"):
+        with pytest.raises(UserError, match=r"did not write|also an input"):
             export(str(sft_adapter), output)
     assert notes.read_text() == "mine"
 

@@ -11,11 +11,11 @@ from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.messages import read_messages
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.batching.tokens import ChatTokenizer
+from pvminer_fast.config import PredictConfig
 from pvminer_fast.errors import UserError
 from pvminer_fast.inference import decoding
 from pvminer_fast.inference.decoding import Decoder, Row
 from pvminer_fast.inference.local import LocalModel
-from pvminer_fast.pipeline.settings import PredictConfig
 from tests.support.tiny import save_tiny_model
 
 PROMPTER = Prompter(Codebook.load("pv-miner"), "Label the message that the patient sent. " * 12 + "{{ text }}", "Hi.")

@@ -15,7 +15,7 @@ from pvminer_fast.annotations.messages import read_messages
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.inference.decoding import Decoder, Row
-from pvminer_fast.inference.loading import load_merged
+from pvminer_fast.models.merging import load_merged
 
 INSTRUCTION_TOKENS, REPLY_TOKENS = 3300, 140
 

@@ -17,7 +17,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 import pvminer_kernels as kernels
-from pvminer_fast.planning.shapes import MODELS
+from pvminer_fast.models.shapes import MODELS
 from pvminer_kernels.probe import branching_tree
 
 

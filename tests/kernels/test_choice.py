@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from pvminer_fast.planning.shapes import ModelShape
-from pvminer_fast.training import kernel_choice
+from pvminer_fast.models import kernel_choice
+from pvminer_fast.models.shapes import ModelShape
 from pvminer_kernels.probe import Probe
 
 

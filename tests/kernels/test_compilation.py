@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pvminer_fast.planning.shapes import MODELS
+from pvminer_fast.models.shapes import MODELS
 from tests.support import launch
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}

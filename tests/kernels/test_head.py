@@ -59,7 +59,7 @@ def test_first_and_last_id_of_real_vocabularies(device, backend, vocabulary):
 ])  # fmt: skip
 def test_many_chunks_and_logits_far_apart(device, backend, monkeypatch, dtype, spread, tolerance):
     monkeypatch.setattr(sweep, "MAX_ROWS", 128)
-    monkeypatch.setattr(sweep, "SCRATCH_BYTES", 128 * 256 * dtype.itemsize)
+    monkeypatch.setattr(sweep, "HEAD_SCRATCH", 128 * 256 * dtype.itemsize)
     monkeypatch.setattr(chunked, "SCRATCH_LOGITS", 50 * 700)
     assert_matches_float64(*inputs(device, 140, 24, 700, dtype, spread), backend, tolerance)
 

@@ -18,11 +18,11 @@ from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.tables import resolve
 from pvminer_fast.annotations.triples import Triple, serialise
 from pvminer_fast.config import load_config, shipped_configs
+from pvminer_fast.config.arms import NAMED_ARMS
 from pvminer_fast.errors import UserError
 from pvminer_fast.inference.local import LocalModel
 from pvminer_fast.inference.predict import predict
 from pvminer_fast.pipeline import stages
-from pvminer_fast.pipeline.arms import NAMED_ARMS
 from pvminer_fast.pipeline.compare import arm_settings, compare
 from pvminer_fast.pipeline.comparison import Comparison, Trial
 from pvminer_fast.pipeline.comparison_views import as_markdown

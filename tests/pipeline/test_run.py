@@ -12,11 +12,11 @@ import pytest
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.config import load_config
 from pvminer_fast.errors import UserError
+from pvminer_fast.files.locks import lock_folder
 from pvminer_fast.pipeline import processes, stages
 from pvminer_fast.pipeline import run as whole
 from pvminer_fast.pipeline.ledger import Ledger
 from pvminer_fast.pipeline.results import Results
-from pvminer_fast.storage import lock_folder
 from tests.annotations.support import MARKER, answer, read_jsonl, write_jsonl
 
 
@@ -197,10 +197,10 @@ def test_a_stage_that_failed_is_run_again_in_its_own_folder(tmp_path):
 
 
 def test_inputs_strangers_files_and_other_runs_are_respected(again):
-    with pytest.raises(UserError, match="is an input"):
+    with pytest.raises(UserError, match="is also an input"):
         again("data.test=out/data/test.jsonl", "data.group_by=null")
     Path("report.html").write_text("mine")
-    with pytest.raises(UserError, match=r"report\.html was not written by `run`"):
+    with pytest.raises(UserError, match=r"report\.html exists, and this command did not write it"):
         again("output_dir=.")
     with lock_folder(Path("out")), pytest.raises(UserError, match="Another job"):
         again()

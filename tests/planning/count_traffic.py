@@ -7,8 +7,8 @@ from pathlib import Path
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.our_steps import Variant, open_trainer
-from benchmarks.setups import MODELS
+from benchmarks.cases.our_steps import Variant, open_trainer
+from benchmarks.cases.setups import MODELS
 from pvminer_fast.planning.traffic import step_traffic
 from pvminer_fast.training import ranks
 

@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
-from benchmarks.live_tensors import count_peak
-from pvminer_fast.planning.memory import MemoryModel
-from pvminer_fast.planning.shapes import MODELS, ModelShape
+from benchmarks.cases.live_tensors import count_peak
+from pvminer_fast.models.memory import MemoryModel
+from pvminer_fast.models.shapes import MODELS, ModelShape
 from tests.support import launch
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="counts tensors and collectives on the CPU")
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="counts tensor
 @pytest.mark.parametrize(
     ("shape", "workload", "variant"),
     [
-        (ModelShape(5, 96, 352, 3, 1, 32, 1500, tied=True, qkv_bias=True), "tiny", "default"),
+        (ModelShape(5, 96, 352, 3, 1, 32, 1500, tied=True, qkv_bias=True, model_type="qwen2"), "tiny", "default"),
         (ModelShape(12, 64, 320, 4, 4, 16, 700, tied=False, qkv_bias=False), "tiny", "recompute"),
         (ModelShape(3, 160, 400, 5, 1, 32, 6000, tied=False, qkv_bias=False), "tiny", "all-weights"),
     ],

@@ -4,11 +4,11 @@ from dataclasses import asdict
 
 import pytest
 
+from pvminer_fast.models.memory import MemoryModel
+from pvminer_fast.models.shapes import MODELS
 from pvminer_fast.planning.calibration import fit, predict
 from pvminer_fast.planning.hardware import Cluster
-from pvminer_fast.planning.memory import MemoryModel
 from pvminer_fast.planning.results import Result, append_result
-from pvminer_fast.planning.shapes import MODELS
 from pvminer_fast.planning.speed import Speed
 from pvminer_fast.planning.work import Work
 

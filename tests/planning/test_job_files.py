@@ -75,7 +75,7 @@ def test_its_launch_line_trains_on_two_nodes_with_the_users_settings(plan, user_
 def test_nothing_is_overwritten_and_nothing_written_for_a_job_that_does_not_fit(plan, script, tmp_path):
     assert plan("--model", "llama-3.3-70b", "--gpus", 16, "--output", script.parent)["fits"]
     script.write_text("edited")
-    assert "exists already" in plan("--model", "llama-3.3-70b", "--gpus", 16, "--output", script.parent)
+    assert "did not write it" in plan("--model", "llama-3.3-70b", "--gpus", 16, "--output", script.parent)
     assert script.read_text() == "edited"
     assert "does not fit" in plan("--model", "llama-3.3-70b", "--output", tmp_path / "new")
     assert not (tmp_path / "new").exists()

@@ -141,7 +141,7 @@ def test_nothing_is_written_beside_a_file_of_the_users(tmp_path, name):
     theirs = tmp_path / "out" / name
     theirs.parent.mkdir(parents=True)
     theirs.write_text("mine")
-    with pytest.raises(SystemExit, match=f"{name} exists with other contents"):
+    with pytest.raises(SystemExit, match=f"{name} exists, and this command did not write it"):
         convert("phee", phee_clone(tmp_path))
     assert {path: path.read_text() for path in (tmp_path / "out").rglob("*.*")} == {theirs: "mine"}
 

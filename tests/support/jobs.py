@@ -5,7 +5,7 @@ import json
 from safetensors.torch import load_file
 
 from pvminer_fast.config import Config
-from pvminer_fast.schema import merge
+from pvminer_fast.config.schema import merge
 
 
 def tiny_job(model, output_dir, data, settings):

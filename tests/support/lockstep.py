@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from pvminer_fast.batching.dataset import prepare_examples
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.config import Config
-from pvminer_fast.schema import merge
+from pvminer_fast.config.schema import merge
 from pvminer_fast.training import ranks
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.model import load_model

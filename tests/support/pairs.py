@@ -2,7 +2,7 @@
 
 import json
 
-from pvminer_fast.example import Example
+from pvminer_fast.annotations.example import Example
 
 INSTRUCTION = "Label the message that the patient sent to the provider. Give each Code, Sub-code and Span.\n\n"
 HELLO = ("PartnershipPatient", "salutation", "Hello")

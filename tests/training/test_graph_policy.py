@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from pvminer_fast.batching.tree import build_tree
-from pvminer_fast.planning.memory import MemoryModel
-from pvminer_fast.planning.shapes import MODELS
+from pvminer_fast.models.memory import MemoryModel
+from pvminer_fast.models.shapes import MODELS
 from pvminer_fast.training import graphs
 from pvminer_fast.training.job_setup import Setup
 from pvminer_kernels import TreeLayout, tree_attention

@@ -16,13 +16,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
 
+from pvminer_fast.annotations.example import Example
 from pvminer_fast.batching.dataset import load_examples
 from pvminer_fast.batching.steps import step_examples
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.config import TrainingConfig
 from pvminer_fast.errors import UserError
-from pvminer_fast.example import Example
-from pvminer_fast.storage import lock_folder
+from pvminer_fast.files.locks import lock_folder
 from pvminer_fast.training import checkpoints, train
 from pvminer_fast.training.stopping import Stopped
 from pvminer_fast.training.trainer import Trainer
@@ -186,13 +186,13 @@ def test_a_different_run_is_refused_by_what_changed_before_any_probe(job, tiny_l
 def test_a_busy_or_foreign_folder_is_left_alone(job):
     config = job()
     (config.output_dir / "adapter").mkdir(parents=True)
-    with pytest.raises(UserError, match="was not written by this job"):
+    with pytest.raises(UserError, match="this command did not write it"):
         train(config)
     with lock_folder(config.output_dir), pytest.raises(UserError, match="Another job"):
         train(config)
     (config.output_dir / "adapter").rmdir()
     (record := config.output_dir / "resolved_config.json").write_text('{"version": 1}')
-    with pytest.raises(UserError, match=r"resolved_config\.json was not written by this job"):
+    with pytest.raises(UserError, match=r"resolved_config\.json this command did not write it"):
         train(config)
     assert record.read_text() == '{"version": 1}'
 
@@ -202,7 +202,7 @@ def test_an_input_in_the_place_of_an_output_is_refused(job):
     shutil.rmtree(train(first))
     data = pairs.write_pairs(first.output_dir / "validation.jsonl")
     rows = data.read_bytes()
-    with pytest.raises(UserError, match="is an input"):
+    with pytest.raises(UserError, match="is also an input"):
         train(job(data={"validation": data}, training={"max_steps": 1}))
     assert data.read_bytes() == rows
 

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from pvminer_kernels.attention.layout import TreeLayout
-
-QUERIES = 256
+from pvminer_kernels.sizes import ATTENTION_RUN
 
 
 def _attend(*tensors: Tensor, **options: Any) -> Tensor:
@@ -19,7 +18,7 @@ def _attend(*tensors: Tensor, **options: Any) -> Tensor:
 
 def tree_attention(query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, scale: float) -> Tensor:
     trunk, group = layout.trunk, query.shape[1] // key.shape[1]
-    blocks = layout.blocks(QUERIES, group, query.dtype)
+    blocks = layout.blocks(ATTENTION_RUN, group, query.dtype)
     first, *runs = query.split([trunk, *(len(block.mask) // group for block in blocks)])
     parts = []
     if trunk:

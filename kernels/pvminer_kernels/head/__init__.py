@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from pvminer_kernels.backend import Backend, launching_on, uses_triton
 from pvminer_kernels.head import chunked, reference, sweep
 from pvminer_kernels.head.sums import AnswerSums
+from pvminer_kernels.torch_private import assert_on_device
 
 
 class AnswerScores(NamedTuple):
@@ -63,7 +64,7 @@ def score_answers(
 
 def _assert_within(indices: Tensor, limit: int, message: str) -> None:
     """The kernels do not check bounds. This does, without making the host wait for the device."""
-    torch._assert_async(((indices >= 0) & (indices < limit)).all(), message)
+    assert_on_device(((indices >= 0) & (indices < limit)).all(), message)
 
 
 class _TokenLogprobs(torch.autograd.Function):

@@ -9,9 +9,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pvminer_kernels.head import kernels
 from pvminer_kernels.head.chunked import add_product
+from pvminer_kernels.sizes import HEAD_SCRATCH
 from pvminer_kernels.tiles import generation, tiles_for
 
-SCRATCH_BYTES = 208 * 2**20
 MAX_ROWS = 8192
 DEPTH_BYTES = 128  # of one row in one step of the product
 LINE = 1024  # elements in one step of a loop along a row
@@ -36,7 +36,7 @@ class _Chunks:
         self.tiles = tiles_for("head", hidden)
         self.rows = _slices(len(hidden), MAX_ROWS, self.tiles.rows)
         self.height = self.rows[0].stop if self.rows else 1
-        limit = SCRATCH_BYTES // (self.height * hidden.element_size())
+        limit = HEAD_SCRATCH // (self.height * hidden.element_size())
         self.columns = _slices(len(weight), limit, self.tiles.columns)
         self.tile_count = triton.cdiv(self.columns[0].stop, self.tiles.columns)
 

@@ -1,0 +1,1 @@
+"""What the suite measures, and the models and data that it measures on."""

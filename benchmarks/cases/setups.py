@@ -1,0 +1,30 @@
+"""The models and workloads that cases name: the paper's, and small ones for a CPU."""
+
+from dataclasses import replace
+
+from pvminer_fast.models import shapes
+from pvminer_fast.models.shapes import ModelShape
+from pvminer_fast.planning import workloads
+from pvminer_fast.planning.workloads import Workload
+
+MODELS = shapes.MODELS | {
+    # Two of SmolLM2-135M's 30 layers with 2/30 of its vocabulary, so that the head keeps its share of the work.
+    "smollm2-135m-slice": ModelShape(2, 576, 1536, 9, 3, 64, 3277, tied=True, qkv_bias=False),
+    # Qwen2.5-1.5B's depth with next to no arithmetic: what is left is the cost of the loop.
+    "narrow": ModelShape(28, 32, 64, 2, 1, 16, 512, tied=True, qkv_bias=True, model_type="qwen2"),
+    "tiny": ModelShape(2, 32, 64, 2, 1, 16, 512, tied=False, qkv_bias=True, model_type="qwen2"),
+}
+
+WORKLOADS = workloads.WORKLOADS | {
+    # Four pairs as separate sequences and five as trees are both 5,120 tokens.
+    "even": Workload(instruction=0, message=256, examples=5, triples=False, answer=384, variation=0),
+    "tiny": Workload(instruction=64, message=8, examples=2),
+    "tiny-chat": Workload(instruction=0, message=8, examples=2, triples=False, answer=12),
+}
+
+# Distinct steps' worth of data. Ours reshuffles them every epoch; a peer sees the same batches again.
+DATA_STEPS = 2
+
+
+def model_shape(model: str, layers: int | None = None) -> ModelShape:
+    return replace(MODELS[model], layers=layers) if layers else MODELS[model]

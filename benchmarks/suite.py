@@ -1,0 +1,107 @@
+"""What the suite runs, most important first. Expected seconds are those of one H100 or H200, or of two CPU cores."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from benchmarks.harness.runner import Case
+
+SMALL, MIDDLE, LARGE, HUGE = "qwen2.5-1.5b", "llama-3.2-3b", "llama-3.1-8b", "llama-3.3-70b"
+MAIN_WORKLOADS = ("pv-miner", "short", "chat")
+_ABLATIONS = ("dpo", "no-tree", "torch-head", "torch-layers", "torch-attention", "no-graphs")
+_EQUAL_MEMORY = [("even", "no-recompute"), ("even", "recompute")]
+
+
+def _ours(name: str, seconds: float, model: str, runs: Sequence[tuple[str, str]], repeats: int, **more: Any) -> Case:
+    arguments = {"model": model, "runs": runs, "repeats": repeats, **more}
+    return Case(f"{name}/{model}", ".our_steps:our_steps", seconds, arguments, distributed=True)
+
+
+def _steps(model: str, seconds: float, repeats: int, workloads: Sequence[str] = MAIN_WORKLOADS, **more: Any) -> Case:
+    runs = [(workload, "default") for workload in workloads]
+    return _ours("ours", seconds, model, runs, repeats, compared=workloads, **more)
+
+
+def _peer(side: str, model: str, seconds: float, workloads: Sequence[str] = MAIN_WORKLOADS, **more: Any) -> Case:
+    target = {"trl": ".peer_steps:trl_steps", "unsloth": ".unsloth_steps:unsloth_steps"}[side]
+    arguments = {"model": model, "workloads": workloads, **more}
+    return Case(f"{side}/{model}", target, seconds, arguments, distributed=side == "trl", packages=(side,))
+
+
+def _head(name: str, seconds: float, sides: Sequence[str], packages: tuple[str, ...] = (), **more: Any) -> Case:
+    arguments = {"sides": sides, "models": (SMALL, LARGE), "rows": 8192, "workload": "pv-miner", **more}
+    return Case(f"head/{name}", ".head:heads", seconds, arguments, packages=packages)
+
+
+def gpu_cases() -> list[Case]:
+    sizes = [("pv-miner-3", "default"), ("pv-miner-96", "default")]
+    layouts = [("pv-miner", variant) for variant in ("recompute", "sharded", "all-weights")]
+    profiled = [(SMALL, "pv-miner"), (SMALL, "chat"), (LARGE, "pv-miner")]
+    return [
+        Case("tests", ".gpu_tests:gpu_tests", 90),
+        _steps(SMALL, 50, 16),
+        Case("profile", ".profiling:profiles", 25, {"runs": profiled}),
+        _peer("trl", SMALL, 70, equal_memory=True),
+        _steps(LARGE, 45, 6),
+        _peer("trl", LARGE, 110, equal_memory=True),
+        _head("ours", 28, ["ours"], scratch_rows=(512, 65_536)),
+        _head("peers", 40, ["trl", "eager", "liger"], packages=("trl",)),
+        _ours("sizes", 18, SMALL, sizes + _EQUAL_MEMORY, 4),
+        _ours("sizes", 30, LARGE, sizes + _EQUAL_MEMORY, 4),
+        Case("rank/" + HUGE, ".our_steps:one_rank_of_many", 40, {"model": HUGE, "workload": "pv-miner", "count": 8}),
+        _ours("slices", 50, HUGE, [(workload, "default") for workload in MAIN_WORKLOADS], 6, depths=(2, 4, 8)),
+        _ours("ablation", 40, SMALL, [("pv-miner", variant) for variant in _ABLATIONS], 4),
+        Case("attention", ".attention:attention", 15, {"models": (SMALL, LARGE), "workloads": MAIN_WORKLOADS}),
+        _ours("layouts", 20, SMALL, layouts, 4),
+        _steps(MIDDLE, 28, 6),
+        _peer("unsloth", SMALL, 400),
+        _peer("unsloth", LARGE, 500),
+        _head("cce", 25, ["cce"], packages=("cut_cross_entropy",)),
+        Case("job/" + SMALL, ".job:job", 110, {"model": SMALL, "workload": "pv-miner", "examples": 1100}),
+        _peer("trl", MIDDLE, 75),
+        _peer("trl", HUGE, 50, depths=(2, 4)),
+        _head("compiled", 35, ["compiled"], workload=None),
+        _steps(HUGE, 200, 2),  # on one GPU, this runs out of memory at once
+    ]
+
+
+def cpu_cases() -> list[Case]:
+    model = "smollm2-135m-slice"
+    counted = [
+        (model, None, "pv-miner", "default"),
+        (model, None, "chat", "default"),
+        (model, None, "pv-miner", "recompute"),
+        (model, None, "pv-miner-3", "all-weights"),
+        ("narrow", None, "pv-miner", "default"),
+        ("narrow", None, "short", "recompute"),
+        ("narrow", 10, "chat", "all-weights"),
+        (SMALL, 1, "pv-miner-3", "default"),
+        (MIDDLE, 1, "tiny", "default"),
+    ]
+    sharded = [(model, 8, "tiny", variant) for variant in ("sharded", "all-weights", "all-weights-sharded")]
+    target = ".live_tensors:live_tensors"
+    return [
+        _steps(model, 300, 12),
+        _peer("trl", model, 530, MAIN_WORKLOADS[:1]),
+        replace(_peer("trl", model, 240, MAIN_WORKLOADS[1:]), name=f"trl/{model}/no-instruction"),
+        _ours("ablation", 30, model, [("pv-miner", "dpo")], 2),
+        Case("loop", ".loop:loop", 60, {"model": "narrow", "workload": "tiny-chat"}),
+        Case("flops", ".flops:flops", 45, {"model": model, "workloads": MAIN_WORKLOADS}),
+        Case("memory/one-rank", target, 240, {"runs": counted}),
+        Case("memory/eight-ranks", target, 40, {"runs": sharded, "count": 8}),
+    ]
+
+
+def smoke_cases() -> list[Case]:
+    """Every kind of case that can run without a GPU, in seconds."""
+    workloads = ("tiny", "tiny-chat")
+    runs = [("tiny-chat", "default"), *(("tiny", variant) for variant in ("default", "no-tree", "all-weights"))]
+    return [
+        _ours("ours", 20, "tiny", runs, 2, compared=workloads),
+        _peer("trl", "tiny", 15, workloads),
+        _head("all", 10, ["ours", "trl", "eager"], packages=("trl",), models=["tiny"], rows=64, workload="tiny"),
+        Case("attention", ".attention:attention", 10, {"models": ["tiny"], "workloads": workloads}),
+        Case("profile", ".profiling:profiles", 10, {"runs": [("tiny", "tiny")]}),
+        Case("rank/tiny", ".our_steps:one_rank_of_many", 10, {"model": "tiny", "workload": "tiny", "count": 8}),
+        Case("job/tiny", ".job:job", 20, {"model": "tiny", "workload": "tiny", "examples": 4}),
+    ]

@@ -1,0 +1,60 @@
+"""The whole config."""
+
+from typing import Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    model_validator,
+)
+
+from pvminer_fast.config.arms import CompareConfig
+from pvminer_fast.config.pipeline import PredictConfig, ReportConfig, SplitConfig
+from pvminer_fast.config.schema import Section, flatten, validate
+from pvminer_fast.config.sections import (
+    RESULT_KEYS,
+    DataConfig,
+    LoraConfig,
+    ObjectiveConfig,
+    PairsConfig,
+    TrainingConfig,
+    UserPath,
+)
+from pvminer_fast.config.zero import DEEPSPEED_RESULT_KEYS, DeepSpeedSettings
+
+
+class Config(Section):
+    version: Literal[1] = 1
+    model: str
+    output_dir: UserPath
+    seed: NonNegativeInt = 0
+    data: DataConfig
+    objective: ObjectiveConfig = ObjectiveConfig()
+    pairs: PairsConfig = PairsConfig()
+    lora: LoraConfig | None = LoraConfig()
+    training: TrainingConfig = TrainingConfig()
+    sft: dict[str, Any] = Field(default_factory=dict)
+    deepspeed: DeepSpeedSettings = Field(default_factory=dict)
+    launcher: str | None = None
+    split: SplitConfig = SplitConfig()
+    predict: PredictConfig = PredictConfig()
+    report: ReportConfig = ReportConfig()
+    compare: CompareConfig = CompareConfig()
+
+    @model_validator(mode="after")
+    def _check_sft_keys(self) -> Self:
+        _ = self.sft_training
+        return self
+
+    @property
+    def result_settings(self) -> dict[str, Any]:
+        """The settings that change the trained weights by more than rounding. With its inputs, they identify a run."""
+        sections: dict[str, Any] = {"seed": True, "objective": True, "lora": True, "training": set(RESULT_KEYS)}
+        given = {key: value for key, value in flatten(self.deepspeed) if value is not None}
+        own = {f"deepspeed.{key}": given[key] for key in DEEPSPEED_RESULT_KEYS if key in given}
+        return self.model_dump(mode="json", include=sections) | own
+
+    @property
+    def sft_training(self) -> TrainingConfig:
+        """`training` as the SFT stage of `run` uses it."""
+        return validate(TrainingConfig, self.training.model_dump() | self.sft, "sft")

@@ -1,0 +1,136 @@
+"""The sections that say what is trained on, and how."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from pvminer_fast.config.schema import Section, merge
+
+_NUMBER_AS_NAME = BeforeValidator(lambda value: str(value) if type(value) is int else value)
+UserPath = Annotated[Path, _NUMBER_AS_NAME, AfterValidator(Path.expanduser)]
+Share = Annotated[float, Field(ge=0, le=1)]
+PairKind = Literal["confusion", "missing", "extra"]
+
+
+class DataConfig(Section):
+    train: UserPath
+    validation: UserPath | None = None
+    test: UserPath | None = None
+    codebook: str = "pv-miner"
+    group_by: str | None = None
+    system: str | None = None
+    template: str | None = None
+    max_tokens: PositiveInt | Literal["auto"] = "auto"
+    too_long: Literal["refuse", "drop"] = "refuse"
+
+
+class RoleWeights(Section):
+    code: NonNegativeFloat = 1.0
+    sub_code: NonNegativeFloat = 1.0
+    span: NonNegativeFloat = 1.0
+    scaffold: NonNegativeFloat = 1.0
+    divergence: NonNegativeFloat = 0.0
+
+
+_OBJECTIVE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "pvminer": {
+        "gate_weight": 0.5,
+        "weights": {"code": 1.1, "sub_code": 1.2, "span": 1.1, "scaffold": 0.0},
+        "class_weights": "inverse_frequency",
+    },
+    "simpo": {"beta": 2.0},
+    "dpop": {"beta": 0.3},
+}
+
+
+class ObjectiveConfig(Section):
+    """The defaults below are the baselines'; `_OBJECTIVE_DEFAULTS` holds what each objective changes."""
+
+    name: Literal["pvminer", "sft", "dpo", "ipo", "simpo", "cal_dpo", "dpop"] = "pvminer"
+    beta: PositiveFloat = 0.5
+    threshold: Annotated[float, Field(gt=0, le=1)] = 0.66
+    gate_weight: NonNegativeFloat = 0.0
+    gate_scaffold: NonNegativeFloat = 1.0
+    weights: RoleWeights = RoleWeights()
+    normalize: bool = False
+    class_weights: Literal["inverse_frequency", "effective_number", "none"] = "none"
+    class_weight_power: NonNegativeFloat = 1.0
+    margin: float = 0.5
+    penalty: NonNegativeFloat = 50.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_defaults(cls, values: Any) -> Any:
+        values = {"name": values} if isinstance(values, str) else values
+        if not isinstance(values, dict):
+            return values
+        return merge(_OBJECTIVE_DEFAULTS.get(str(values.get("name", "pvminer")), {}), values)
+
+    @property
+    def uses_pairs(self) -> bool:
+        return self.name != "sft"
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.name not in ("sft", "simpo")
+
+
+class PairsConfig(Section):
+    kinds: Annotated[tuple[PairKind, ...], Field(min_length=1)] = ("confusion", "missing", "extra")
+    labels: Literal["confusions", "uniform"] = "confusions"
+
+
+DEFAULT_RANK, DEFAULT_ALPHA = 16, 32.0
+
+
+class LoraConfig(Section):
+    """A key left out is the adapter's own when `model` is an adapter, and otherwise the default."""
+
+    rank: PositiveInt | None = None
+    alpha: PositiveFloat | None = None
+
+
+class TrainingConfig(Section):
+    epochs: PositiveInt = 3
+    max_steps: PositiveInt | None = None
+    examples_per_step: PositiveInt = 8
+    tokens_per_micro_batch: PositiveInt | Literal["auto"] = "auto"
+    learning_rate: NonNegativeFloat = 2.0e-4
+    warmup_ratio: Share = 0.1
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: NonNegativeFloat = 1.0
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+    recompute: bool | Literal["auto"] = "auto"
+    shard_weights: bool | Literal["auto"] = "auto"
+    cuda_graphs: bool = True
+    offload: Literal["none", "optimizer", "all"] = "none"
+    save_every: PositiveInt = 50
+    keep_checkpoints: PositiveInt = 2
+    validate_every: PositiveInt | None = None
+    saved_adapters: PositiveInt = 3
+    reference_cache: UserPath | None = None
+
+
+# The keys of `training` that change the trained weights by more than rounding. The others may change on resuming.
+RESULT_KEYS = frozenset(
+    {
+        "epochs",
+        "max_steps",
+        "examples_per_step",
+        "learning_rate",
+        "warmup_ratio",
+        "weight_decay",
+        "max_grad_norm",
+        "precision",
+    }
+)

@@ -1,0 +1,1 @@
+"""Private and atomic writing, locks, digests, and keeping patient text out of logs."""

@@ -1,0 +1,96 @@
+"""Which kernels a job uses, and the start-up probe that they must pass on its device, precision and shapes."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.metadata import distributions
+from typing import Literal
+
+import torch
+import triton
+
+from pvminer_fast.errors import UserError
+from pvminer_fast.models import liger
+from pvminer_fast.models.shapes import ModelShape
+from pvminer_kernels.attention import SHORTEST_TRUNK
+from pvminer_kernels.attention.trunk import FLASH_ATTN, TrunkKernel
+from pvminer_kernels.probe import Outcome, Probe, branching_tree
+from pvminer_kernels.tiles import generation
+
+log = logging.getLogger(__name__)
+Implementation = Literal["triton", "torch"]
+
+
+@dataclass(frozen=True)
+class Kernels:
+    head: Implementation
+    attention: Implementation
+    layers: Implementation  # the LoRA MLP, and on a GPU what `liger.py` installs
+    trunk: TrunkKernel | None = None
+
+    def uses_liger(self, device: torch.device) -> bool:
+        return self.layers == "triton" and device.type == "cuda"
+
+    def describe(self, device: torch.device) -> str:
+        trunk = f" with {self.trunk.name} on long trunks outside CUDA graphs" if self.trunk else ""
+        layers = self.layers + (" with Liger" if self.uses_liger(device) else "")
+        return f"head {self.head}, attention {self.attention}{trunk}, layers {layers}"
+
+
+def checks(kernels: Kernels, probe: Probe, shape: ModelShape, rank: int | None) -> dict[str, Callable[[], Outcome]]:
+    """At the model's own widths, so that training reuses what they compile."""
+    found: dict[str, Callable[[], Outcome]] = {}
+    if kernels.head == "triton":
+        found["head"] = partial(probe.head, shape.hidden, trainable=rank is None)
+        found["answer sums"] = probe.sums
+    if kernels.attention == "triton":
+        found["tree attention"] = partial(probe.attention, *_heads(shape), branching_tree(140, [70, 21]))
+    if kernels.layers == "triton" and rank:
+        found["LoRA MLP"] = partial(probe.mlp, shape.mlp, rank)
+    if kernels.uses_liger(probe.device):
+        found |= liger.checks(probe, shape, trainable=rank is None)
+    return found
+
+
+def flash_attn_check(probe: Probe, shape: ModelShape) -> Callable[[], Outcome] | None:
+    """None where flash-attn 4 is absent or has no kernel. Only the check imports it, as a bad build fails on import."""
+    if generation(probe.device) < 9 or probe.dtype == torch.float32 or not any(distributions(name="flash-attn-4")):
+        return None
+    return partial(probe.attention, *_heads(shape), branching_tree(SHORTEST_TRUNK + 20, [70, 38]), FLASH_ATTN)
+
+
+def _heads(shape: ModelShape) -> tuple[int, int, int]:
+    return shape.heads, shape.kv_heads, shape.head_size
+
+
+def run_check(check: Callable[[], Outcome]) -> tuple[bool, str]:
+    """Whether it passed, and what was seen."""
+    try:
+        outcome = check()
+    except Exception as error:  # a compiler or driver can fail in any way
+        return False, f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+    return outcome.passed, f"relative error {outcome.error:.1e}, at most {outcome.bound:.1e} allowed"
+
+
+def choose_kernels(setting: str, probe: Probe, shape: ModelShape, rank: int | None) -> Kernels:
+    """Resolve `training.kernels`, and stop the job if a kernel that it needs disagrees with its reference."""
+    on_gpu = probe.device.type == "cuda"
+    if setting == "torch" or (setting == "auto" and not on_gpu):
+        return Kernels("torch", "torch", "torch")
+    if not on_gpu and not triton.knobs.runtime.interpret:
+        raise UserError("training.kernels: triton needs a GPU, or TRITON_INTERPRET=1. Set `training.kernels: torch`.")
+    kernels = Kernels("triton", "triton", "triton")
+    for name, check in checks(kernels, probe, shape, rank).items():
+        passed, seen = run_check(check)
+        if not passed:
+            raise UserError(
+                f"The {name} kernel failed its start-up probe ({seen}). Set `training.kernels: torch` to train "
+                "without it, and please report this with the output of `pvminer-fast doctor`."
+            )
+    if optional := flash_attn_check(probe, shape):
+        passed, seen = run_check(optional)
+        if passed:
+            return replace(kernels, trunk=FLASH_ATTN)
+        log.warning("flash-attn will not be used for attention to the instruction: %s", seen)
+    return kernels

@@ -1,0 +1,52 @@
+"""Routing a decoder's projections through the fused LoRA blocks."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from pvminer_fast.models.adapter import AdapterLayout
+from pvminer_fast.models.families import Group
+from pvminer_kernels import Backend, lora_mlp, lora_projections
+
+
+class LoraLayers:
+    """Takes over the `forward` of the adapted modules. The modules, and their weights, stay where they are."""
+
+    def __init__(self, decoder: Any, layout: AdapterLayout, backend: Backend) -> None:
+        self._layout, self._backend = layout, backend
+        self._a: dict[Group, tuple[Tensor, ...]] = {}
+        self._b: dict[str, tuple[Tensor, ...]] = {}
+        self._waiting: dict[str, Tensor] = {}
+        self._family = family = layout.shape.family
+        whole_mlp = family.mlp_in in layout.groups and family.mlp_out in layout.groups
+        for index, layer in enumerate(decoder.layers):
+            for group in layout.groups:
+                modules = [layer.get_submodule(name) for name in group]
+                for name, module in zip(group, modules, strict=True):
+                    module.forward = partial(self._project, index, group, modules, name)
+            if whole_mlp:
+                modules = [layer.get_submodule(name) for name in family.mlp_in + family.mlp_out]
+                layer.get_submodule(family.mlp).forward = partial(self._mlp, index, modules)
+
+    def bind(self, flat: Tensor) -> None:
+        """Use these weights until the next call, in recomputed layers too."""
+        self._a, self._b = {}, {}  # first, so that no autograd node of an earlier pass is reused
+        stacked, bs = self._layout.split(flat)
+        self._a = {group: a.unbind() for group, a in stacked.items()}
+        self._b = {name: (b * self._layout.scale).unbind() for name, b in bs.items()}
+        self._waiting = {}
+
+    def _project(self, layer: int, group: Group, modules: list[Any], name: str, inputs: Tensor) -> Tensor:
+        """The first projection of a group to be called computes all of them, and the others collect their result."""
+        if name not in self._waiting:
+            weights, biases = [module.weight for module in modules], [module.bias for module in modules]
+            bs = [self._b[member][layer] for member in group]
+            outputs = lora_projections(inputs, weights, biases, self._a[group][layer], bs)
+            self._waiting = dict(zip(group, outputs, strict=True))
+        return self._waiting.pop(name)
+
+    def _mlp(self, layer: int, modules: list[Any], inputs: Tensor) -> Tensor:
+        first, second = self._family.mlp_in, self._family.mlp_out
+        weights, bs = [module.weight for module in modules], [self._b[name][layer] for name in first + second]
+        return lora_mlp(inputs, weights, self._a[first][layer], self._a[second][layer], bs, self._backend)

@@ -1,0 +1,127 @@
+"""One rank's device memory in training, and the micro-batch size and recomputation that it allows. No torch here."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from pvminer_fast.config import Config
+from pvminer_fast.models.shapes import ModelShape
+from pvminer_kernels import sizes
+
+HEAD_SCRATCH = sizes.HEAD_SCRATCH + 8 * 2**20  # with the head's small buffers
+USABLE_SHARE = 0.9  # of free memory; the rest is for the allocator's gaps and the libraries' workspaces
+WHOLE_WEIGHTS_SHARE = 0.35  # weights that take more of a device than this are sharded
+LARGEST_MICRO_BATCH = 65_536
+SUB_GROUP = 200_000_000  # parameters that the optimizer updates at once
+# PyTorch's attention takes its queries in runs, each with a copy of their ancestors' keys and values. Under a long
+# instruction that comes to about this many copies a token.
+KEY_COPIES = 8
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    """All results are in bytes."""
+
+    shape: ModelShape
+    lora_rank: int | None  # None trains every weight
+    ranks: int = 1
+    width: int = 2  # bytes of a weight or activation
+    shard_weights: bool = False
+    offload: Literal["none", "optimizer", "all"] = "none"
+    fused: bool = True  # the Triton kernels; PyTorch's keep more for backward
+
+    @property
+    def trainable(self) -> int:
+        return self.shape.lora_parameters(self.lora_rank) if self.lora_rank else self.shape.parameters
+
+    def placed(self, config: Config, memory: float) -> Self:
+        """With the config's offload, and `training.shard_weights` resolved for a device with `memory` free."""
+        training, zero = config.training, config.deepspeed.get("zero_optimization", {})
+        sharded = training.shard_weights
+        if sharded == "auto":
+            large = self.ranks > 1 and self.shape.parameters * self.width > WHOLE_WEIGHTS_SHARE * memory
+            sharded = large or any(key.startswith(("stage3_", "offload_param")) for key in zero)
+        return replace(self, shard_weights=sharded or training.offload == "all", offload=training.offload)
+
+    def weights(self) -> float:
+        """The model's own weights, with those that are gathered at any one time."""
+        shape = self.shape
+        whole = shape.parameters * self.width
+        shard = 0 if self.offload == "all" else whole / self.ranks
+        if self.ranks == 1 and shard:
+            return whole
+        if self.shard_weights:
+            return shard + self.width * (shape.head_parameters + 2 * shape.layer_parameters)
+        return whole if self.lora_rank else whole + shard
+
+    def optimizer(self) -> float:
+        """fp32 master weights, gradients and Adam's moments, and the adapter's working copies."""
+        states = 0 if self.offload != "none" else 16 * self.trainable / self.ranks
+        if self.lora_rank:
+            return states + self.width * self.trainable * (2 + 1 / self.ranks)
+        # In fp32 the shard of a weight is its own master copy.
+        return states * (0.75 if self.width == 4 else 1) + 4 * self.shape.layer_parameters
+
+    def layer_activations(self, key_copies: float = KEY_COPIES) -> float:
+        """What one token leaves in one layer for backward."""
+        shape = self.shape
+        saved: float = 4 * shape.hidden + 2 * shape.query_width + 2 * shape.kv_width + 2 * shape.mlp
+        saved += 7 * self.lora_rank if self.lora_rank else shape.mlp
+        if not self.fused:
+            saved += shape.query_width + 2 * key_copies * shape.kv_width
+            saved += 0 if self.lora_rank else 2 * shape.hidden + shape.mlp
+        return saved * self.width + 4 * shape.heads
+
+    def activations(
+        self, tokens: float, recomputed: int = 0, rows: float | None = None, trunk: int | None = None
+    ) -> float:
+        """At the peak of a micro-batch with `rows` scored edges. The `recomputed` layers keep only their input.
+
+        The peak is in the head, or in the last layer's backward. Without `rows` or `trunk`, the worst is assumed.
+        """
+        shape, width, rows = self.shape, self.width, tokens if rows is None else rows
+        copies = KEY_COPIES if trunk is None else (1 - trunk / tokens) * (1.5 + trunk / sizes.ATTENTION_RUN)
+        layer = self.layer_activations(copies)
+        kept = (shape.layers - recomputed) * layer + (recomputed + 2) * shape.hidden * width
+        masks = copies * sizes.ATTENTION_RUN * (shape.heads // shape.kv_heads) * width  # all layers share them
+        kept += 0 if self.fused else masks
+        passing = 2 * (shape.mlp + shape.hidden) * width
+        in_layer = tokens * (passing + (layer if recomputed == shape.layers else 0))
+        if self.lora_rank and not self.fused:  # the activation's temporaries, for one run of rows
+            in_layer += 3 * min(tokens * shape.mlp, sizes.CPU_RUN) * width
+        logits = rows * shape.vocabulary * (width if self.fused or width == 4 else width + 4)
+        in_head = rows * shape.hidden * (4 + 2 * width) + min(logits, HEAD_SCRATCH)
+        if self.shard_weights and self.ranks > 1:  # gathering a weight takes twice its size for a moment
+            in_head += shape.head_parameters * width
+        if not self.lora_rank:  # the head's gradient, and its fp32 copy for the other ranks
+            in_head += shape.head_parameters * (width + (4 if width == 2 else 0))
+            in_layer += shape.head_parameters * width * shape.tied
+        return tokens * kept + max(in_layer, in_head)
+
+    def peak(self, tokens: float, recomputed: int = 0, rows: float | None = None, trunk: int | None = None) -> float:
+        in_update = 4 * min(self.trainable / self.ranks, SUB_GROUP) if self.offload == "none" else 0
+        return self.weights() + self.optimizer() + max(self.activations(tokens, recomputed, rows, trunk), in_update)
+
+    def capacity(self, memory: float, recomputed: int) -> int:
+        """The most tokens that a micro-batch can have, on a device with `memory` free before anything is loaded."""
+        fixed = self.peak(0, recomputed)  # has no scratch yet, which grows faster than the chord below
+        per_token = (self.peak(LARGEST_MICRO_BATCH, recomputed) - fixed) / LARGEST_MICRO_BATCH
+        room = USABLE_SHARE * memory - fixed - HEAD_SCRATCH
+        return int(min(max(0, room / per_token), LARGEST_MICRO_BATCH))
+
+    def token_budget(self, memory: float, instruction: int, recompute: bool | Literal["auto"] = "auto") -> int:
+        """`tokens_per_micro_batch: auto`.
+
+        Each further micro-batch repeats the instruction, and recomputing adds half to the work. The first is the
+        cheaper when a micro-batch can be three times as long as the instruction.
+        """
+        plain = self.capacity(memory, 0)
+        if recompute is False or (recompute == "auto" and plain >= max(3 * instruction, 2048)):
+            return max(1, plain)
+        return max(1, self.capacity(memory, self.shape.layers))
+
+    def recomputed_layers(self, memory: float, tokens: int, recompute: bool | Literal["auto"] = "auto") -> int:
+        """With `auto`, as few as let the micro-batch fit."""
+        layers = self.shape.layers
+        if recompute != "auto":
+            return layers if recompute else 0
+        return next((count for count in range(layers) if self.capacity(memory, count) >= tokens), layers)

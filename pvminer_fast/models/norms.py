@@ -1,0 +1,22 @@
+"""A decoder's RMS norms on faster kernels."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from pvminer_fast.models.families import Family
+from pvminer_kernels.norm import rms_normalize
+
+
+def install(decoder: Any, family: Family, fused: bool) -> None:
+    """`fused` is PyTorch's GPU kernel, which takes less time than Liger's, on the device and on the host."""
+    for module in decoder.modules():
+        if isinstance(module, type(decoder.norm)):
+            module.forward = partial(_normalize, module, getattr(module, family.norm_epsilon), fused)
+
+
+def _normalize(norm: Any, epsilon: float, fused: bool, hidden: Tensor) -> Tensor:
+    if fused:
+        return nn.functional.rms_norm(hidden, hidden.shape[-1:], norm.weight, epsilon)
+    return norm.weight * rms_normalize(hidden, epsilon)
