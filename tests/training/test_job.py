@@ -192,7 +192,7 @@ def test_a_busy_or_foreign_folder_is_left_alone(job):
         train(config)
     (config.output_dir / "adapter").rmdir()
     (record := config.output_dir / "resolved_config.json").write_text('{"version": 1}')
-    with pytest.raises(UserError, match=r"resolved_config\.json this command did not write it"):
+    with pytest.raises(UserError, match=r"resolved_config\.json is damaged, or this command did not write it"):
         train(config)
     assert record.read_text() == '{"version": 1}'
 
