@@ -3,12 +3,11 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from pvminer_fast.annotations.blocks import Blocks, in_blocks
 from pvminer_fast.annotations.codebook import Codebook, Direction, as_direction, is_blank
-from pvminer_fast.annotations.tables import Row, read_rows
+from pvminer_fast.annotations.tables import Data, Row, read_rows
 from pvminer_fast.annotations.triples import KEYS, Triple, locate, serialise
 from pvminer_fast.errors import UserError
 
@@ -49,9 +48,9 @@ class Message:
 
 
 def read_messages(
-    path: str | Path, codebook: Codebook | None, *, group_by: str | None = None, strict: bool = True
+    path: Data, codebook: Codebook | None, *, group_by: str | None = None, strict: bool = True
 ) -> list[Message]:
-    """Read a file of messages; without a codebook, their triples are left unread.
+    """Read messages. Without a codebook their triples are left unread, and a blank text is kept as an empty one.
 
     With `strict`, labels that the codebook does not allow are an error.
     """
@@ -73,7 +72,7 @@ def messages_from(
         elif key not in messages or not _continues(messages[key], message, row):
             key = message.text.strip(), message.direction
         if key not in messages:
-            messages[key] = _start(row, message, len(messages) + 1, group_by)
+            messages[key] = _start(row, message, len(messages) + 1, group_by, labelled=bool(codebook))
         elif not in_sheet:
             raise row.error("an earlier row has the same `id`. Give each message its own.")
         elif column := _contradiction(messages[key], message):
@@ -111,9 +110,11 @@ def _read_row(row: Row, group_by: str | None) -> Message:
     return Message(row.name("id"), text, (), direction, in_blocks(query), group)
 
 
-def _start(row: Row, message: Message, position: int, group_by: str | None) -> Message:
+def _start(row: Row, message: Message, position: int, group_by: str | None, *, labelled: bool) -> Message:
     if not (message.query or message.text).strip():
-        raise row.error(f"`{'text' if 'text' in row else 'query'}` is blank. Fill it in, or remove the row.")
+        if labelled:
+            raise row.error(f"`{'text' if 'text' in row else 'query'}` is blank. Fill it in, or remove the row.")
+        message = replace(message, text="", query_blocks=())
     if group_by and not message.group:
         raise row.error(f"`{group_by}` is missing or blank. data.group_by must name a column that every row fills.")
     return replace(message, id=message.id or f"message {position}", place=message.id or f"row {row.number}")

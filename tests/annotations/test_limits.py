@@ -6,6 +6,7 @@ import pytest
 
 from pvminer_fast.annotations import tables, workbooks
 from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.annotations.formats import limits
 from pvminer_fast.annotations.messages import read_messages
 from pvminer_fast.config.yaml_text import parse_yaml
 from pvminer_fast.errors import UserError
@@ -28,19 +29,19 @@ def files(tmp_path):
 @pytest.mark.parametrize(
     ("name", "module", "limit", "value", "refusal"),
     [
-        ("a.jsonl", tables, "MAX_FILE_BYTES", 100_000, "larger than"),
-        ("a.csv", tables, "MAX_WHOLE_BYTES", 100_000, "larger than"),
-        ("a.parquet", tables, "MAX_FILE_BYTES", 100_000, "row 30: unpacks to more than"),
+        ("a.jsonl", limits, "MAX_FILE_BYTES", 100_000, "larger than"),
+        ("a.csv", limits, "MAX_WHOLE_BYTES", 100_000, "larger than"),
+        ("a.parquet", limits, "MAX_FILE_BYTES", 100_000, "row 30: unpacks to more than"),
         ("a.xlsx", workbooks, "MAX_UNPACKED_BYTES", 10_000, "unpacks to more than"),
         ("a.xlsx", workbooks, "MAX_CELLS", 20, "row 21: past the 20 rows"),
-        ("a.jsonl", tables, "MAX_ROW_BYTES", 4000, "row 1: longer than"),
-        ("a.parquet", tables, "MAX_ROW_BYTES", 100, "row 1: longer than"),
-        ("a.jsonl", tables, "MAX_ROWS", 20, "row 21: a file may have 20 rows"),
-        ("a.parquet", tables, "MAX_ROWS", 20, "row 21: a file may have 20 rows"),
+        ("a.jsonl", limits, "MAX_ROW_BYTES", 4000, "row 1: longer than"),
+        ("a.parquet", limits, "MAX_ROW_BYTES", 100, "row 1: longer than"),
+        ("a.jsonl", limits, "MAX_ROWS", 20, "row 21: a file may have 20 rows"),
+        ("a.parquet", limits, "MAX_ROWS", 20, "row 21: a file may have 20 rows"),
     ],
 )
 def test_a_file_past_a_limit_is_refused(files, monkeypatch, name, module, limit, value, refusal):
-    monkeypatch.setattr(tables, "STREAM_BYTES", 0)
+    monkeypatch.setattr(limits, "STREAM_BYTES", 0)
     assert len(list(tables.read_rows(files / name))) == len(TEXTS)
     monkeypatch.setattr(module, limit, value)
     with pytest.raises(UserError, match=refusal):

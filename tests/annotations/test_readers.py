@@ -10,6 +10,7 @@ import pytest
 from pvminer_fast.annotations import tables
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.examples import read_examples
+from pvminer_fast.annotations.formats import limits
 from pvminer_fast.annotations.messages import read_messages
 from pvminer_fast.config import load_config
 from pvminer_fast.errors import UserError
@@ -87,7 +88,7 @@ def test_the_authors_layout_keeps_its_prompt_and_direction(tmp_path, space):
 
 @pytest.mark.parametrize("column", ["prompt", "query"])
 def test_an_instruction_is_not_held_again_for_each_row(tmp_path, monkeypatch, column):
-    monkeypatch.setattr(tables, "STREAM_BYTES", 0)
+    monkeypatch.setattr(limits, "STREAM_BYTES", 0)
     instruction, config = " ".join(map(str, range(10_000))), load_config("demo")
     rest = {"chosen": "a", "rejected": "b"} if column == "prompt" else {"answer": answer()}
     path = write_jsonl(tmp_path / "a.jsonl", [{column: f"{instruction} {row}", **rest} for row in range(200)])
@@ -203,7 +204,7 @@ def test_parquet_with_any_byte_damaged_ends_no_worse_than_in_a_refusal(tmp_path)
 
 
 def test_a_large_file_is_streamed_to_the_same_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "STREAM_BYTES", 0)
+    monkeypatch.setattr(limits, "STREAM_BYTES", 0)
     lines = [json.dumps(row, ensure_ascii=False) + "\r\n\r\n" for row in ROWS]
     (path := tmp_path / "a.jsonl").write_bytes(b"".join(line.encode("utf-8-sig") for line in lines))
     assert read(path) == CLEAN
