@@ -36,8 +36,9 @@ _READERS: dict[str, Callable[[Path], Records]] = {
 
 
 def resolve(path: str | PathLike[str]) -> Path:
-    """The file behind a data path. `sample` names the shipped, model-labelled messages."""
-    return DATA_FOLDER / "sample.jsonl" if str(path) == "sample" else Path(path).expanduser()
+    """The file behind a data path. `sample` names the shipped, model-labelled messages, unless the user has one."""
+    shipped = str(path) == "sample" and not Path(path).exists()  # a Path has lost the start of `./sample`
+    return DATA_FOLDER / "sample.jsonl" if shipped else Path(path).expanduser()
 
 
 def source_of(data: Data) -> Path:
@@ -70,7 +71,7 @@ def _is_to_predict(row: Row) -> bool:
 def _file_records(path: Path) -> Records:
     if not path.exists():
         raise UserError(f"{path}: no such file. Check the path.")
-    reader = dataset_records if path.is_dir() else _READERS.get(path.suffix.lower())
+    reader = dataset_records if path.is_dir() else _READERS.get(path.suffix.lower() or ".jsonl")
     if reader is None:
         raise UserError(f"{path}: unknown file type. Use {', '.join(_READERS)} or a folder saved by `datasets`.")
     if (

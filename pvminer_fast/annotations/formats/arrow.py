@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pvminer_fast.annotations.formats import limits
-from pvminer_fast.annotations.formats.grids import column_names
+from pvminer_fast.annotations.formats.headers import column_names
 from pvminer_fast.annotations.formats.limits import refusing_damage
 from pvminer_fast.annotations.formats.rows import Records
 from pvminer_fast.errors import UserError

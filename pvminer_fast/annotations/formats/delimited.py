@@ -2,34 +2,130 @@
 
 import csv
 import io
-from itertools import islice
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from pvminer_fast.annotations.formats import limits
-from pvminer_fast.annotations.formats.grids import grid_records, is_header, no_header
+from pvminer_fast.annotations.formats.grids import announce_titles, grid_records
+from pvminer_fast.annotations.formats.headers import (
+    continues_table,
+    filled,
+    is_header,
+    is_misnamed_header,
+    names_several,
+    no_header,
+)
 from pvminer_fast.annotations.formats.rows import Records
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.text_files import read_text
 
+_MARKS = ",;\t|"
+_NO_MARK = "\x1f"  # for a file of one column, whose commas all belong to the messages
+
+
+class _Cut(NamedTuple):
+    """A row at the top of the file, as one separator would cut it."""
+
+    mark: str
+    number: int
+    lines: range
+    cells: list[str]
+
+    @property
+    def spaced(self) -> bool:
+        """As in `id, text`, and in any sentence."""
+        return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
+
 
 def csv_records(path: Path) -> Records:
     stream = io.StringIO(read_text(path, limits.MAX_WHOLE_BYTES), newline=None)
-    top = list(islice(stream, limits.MAX_TITLE_ROWS))
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_CELL_CHARACTERS))
+    tops = {mark: _top(stream, mark) for mark in _MARKS}
+    header = _find_header(path, list(tops.values()))
+    announce_titles(path, [cut.cells for cut in tops[header.mark][: header.number - 1]])
+    rows = _rows(path, stream, header)
+    yield from grid_records(path, next(rows)[1], rows)
+
+
+def _top(stream: io.StringIO, mark: str) -> list[_Cut]:
     stream.seek(0)
-    # The separator is the one that cuts a header into most cells.
-    headers = [(cells, mark) for line in top for mark in ",;\t|" if is_header(cells := _cut(line, mark))]
-    if not headers:
+    reader, cuts, start = csv.reader(stream, delimiter=mark), [], 0
+    with suppress(csv.Error):  # under the wrong separator, a quote can open a cell that never ends
+        for number, cells in enumerate(islice(reader, limits.MAX_TITLE_ROWS), 1):
+            cuts.append(_Cut(mark, number, range(start, reader.line_num), [cell.replace('"', "") for cell in cells]))
+            start = reader.line_num
+    return cuts
+
+
+def _find_header(path: Path, tops: list[list[_Cut]]) -> _Cut:
+    """The first line that names a column of ours and is no message, cut by the separator that gives it most cells."""
+    cuts = sorted(
+        (cut for top in tops for cut in top if filled(cut.cells)), key=lambda cut: (cut.lines[0], -len(cut.cells))
+    )
+    in_tables = [
+        cut
+        for top in tops
+        for above, cut in pairwise(top)
+        if above.spaced == cut.spaced and continues_table(above.cells, cut.cells)
+    ]
+    typed, misnamed = None, False
+    for cut in cuts:
+        misnamed |= is_misnamed_header(cut.cells)
+        if not is_header(cut.cells):
+            continue
+        row_by = {row.mark for row in in_tables if cut.lines[0] in row.lines}
+        if names_several(cut.cells):
+            if row_by <= {cut.mark}:
+                return cut
+        elif not (row_by or misnamed or cut.spaced):
+            return cut
+        elif cut.lines[0] == cuts[0].lines[0] and not any(
+            re.search(r"[.?!]\s*$|(\S+ +){3}\S", one) for one in cut.cells
+        ):
+            typed = typed or cut  # `patient, text` could as well be a title, so any other header comes first
+    if typed is None:
         raise no_header(path)
-    header, mark = max(headers[:4], key=lambda found: len(found[0]))
-    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # as in `id, text`
-    reader = csv.reader(stream, delimiter=mark, skipinitialspace=spaced, strict=True)
+    return typed
+
+
+def _rows(path: Path, stream: io.StringIO, header: _Cut) -> Iterator[tuple[int, list[str]]]:
+    """The header, and the rows under it."""
+    stream.seek(0)
+    mark = header.mark if len(header.cells) > 1 else _NO_MARK
+    lines = islice(stream, header.lines[0], None)
+    reader = csv.reader(lines, delimiter=mark, skipinitialspace=header.spaced, strict=True)
+    start = header.lines[0] + 1
     try:
-        yield from grid_records(path, enumerate(reader, 1))
+        for number, cells in enumerate(reader, header.number):
+            end = header.lines[0] + reader.line_num
+            if end > start and _swallows_rows(cells, mark, len(header.cells)):
+                raise UserError(
+                    f"{path}, line {start}: a quote opens a cell that runs to line {end}, over lines that look like "
+                    "rows. Put a message that has quotes between quotes and double its own, or save the file as .xlsx."
+                )
+            yield number, cells
+            start = end + 1
     except csv.Error as error:
         remedy = "Look for a quote that is never closed, or a cell that is too long"
-        raise UserError(f"{path}, line {reader.line_num}: {error}. {remedy}.") from None
+        raise UserError(f"{path}, line {start}: {error}. {remedy}.") from None
 
 
-def _cut(line: str, mark: str) -> list[str]:
-    return [cell.replace('"', "") for cell in line.split(mark)]
+def _swallows_rows(cells: list[str], mark: str, width: int) -> bool:
+    """Whether each line of a quoted cell would be a row by itself, as when one stray quote is closed by another."""
+    # A separator that a sentence or a number could hold is no sign of a row.
+    unlike_prose = re.compile(rf"{re.escape(mark)}(?! |(?<=\d,)\d)")
+    first, *others = (unlike_prose.split(line) for line in mark.join(cells).split("\n") if line)
+    if width == 1 or not others or len(first) < width:
+        return False
+    if width > 2 or mark == "\t":
+        return all(len(line) >= width for line in others)
+    return all(len(line) >= width and _shape(line[0]) == _shape(cells[0]) for line in others)
+
+
+def _shape(name: str) -> str:
+    """What ids of one series share."""
+    return re.sub(r"\w+", lambda word: word[0] if word[0].isalpha() else "0", name)

@@ -1,45 +1,37 @@
-"""Rows from lines of cells under a header."""
+"""Rows from the lines of cells under a header, as a CSV file and a workbook both hold them."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pvminer_fast.annotations.formats import limits
-from pvminer_fast.annotations.formats.rows import Records, fold
+from pvminer_fast.annotations.formats.headers import column_names, filled
+from pvminer_fast.annotations.formats.rows import Lost, Records, warn_once
 from pvminer_fast.errors import UserError
 
-KEY_COLUMNS = {"text", "query", "prompt", "chosen", "output"}  # each layout has one of these
+_ERRORS = {"#N/A", "#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
 
 
-def is_header(cells: Iterable[Any]) -> bool:
-    return any(isinstance(cell, str) and len(cell) < 50 and fold(cell) in KEY_COLUMNS for cell in cells)
+def announce_titles(path: Path, above: Sequence[Sequence[Any]]) -> None:
+    """Sorting a sheet can move messages above its header."""
+    if any(map(filled, above)):
+        warn_once(f"{path}: the header is row {len(above) + 1}, and what stands above it is skipped.")
 
 
-def no_header(path: Path) -> UserError:
-    return UserError(f"{path} has no header with a `text`, `query`, `prompt` or `output` column. Name the columns.")
-
-
-def column_names(path: Path, header: Iterable[Any]) -> list[str]:
-    names = [fold(str(cell or "")) for cell in header]
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise UserError(f"{path}: two columns are named `{twice[0]}`. Rename or remove one.")
-    return names
-
-
-def grid_records(path: Path, numbered: Iterator[tuple[int, Sequence[Any]]]) -> Records:
-    """The rows under the header, which titles may precede."""
-    header = next((cells for _, cells in islice(numbered, limits.MAX_TITLE_ROWS) if is_header(cells)), None)
-    if header is None:
-        raise no_header(path)
+def grid_records(path: Path, header: Sequence[Any], lines: Iterable[tuple[int, Sequence[Any]]]) -> Records:
     names = column_names(path, header)
-    for number, cells in numbered:
-        if any(str(cell).strip() for cell in cells[len(names) :]):
+    for number, cells in lines:
+        if filled(cells[len(names) :]):
             raise UserError(f"{path}, row {number}: more cells than headers. Quote text that holds the separator.")
-        blank_cell = len(cells) == len(names) == 1  # `""` in a file of one column, where an empty line has no cells
-        if (blank_cell or any(cell is not None and str(cell).strip() for cell in cells)) and list(cells) != list(
-            header
-        ):
+        if list(cells) == list(header):
+            if len(names) == 1:  # it could be a message
+                warn_once(f"{path}: a row that repeats the header is skipped.")
+        elif filled(cells) or len(cells) == len(names) == 1:  # in one column, `""` is a cell and an empty line is none
             padded = [*cells, *[None] * (len(names) - len(cells))]
-            yield number, {name: cell for name, cell in zip(names, padded, strict=False) if name}
+            yield number, {name: _cell(name, cell) for name, cell in zip(names, padded, strict=False) if name}
+
+
+def _cell(name: str, cell: Any) -> Any:
+    """A look-up gives #N/A for a Code that has no Sub-codes, and the codebook tells whether one is missing."""
+    if cell in _ERRORS and (name, cell) != ("subcode", "#N/A"):
+        return Lost(f"the spreadsheet error `{cell}`. Type the value again, or clear the cell")
+    return cell

@@ -5,7 +5,7 @@ from io import IOBase
 from pathlib import Path
 from typing import Any
 
-from pvminer_fast.annotations.formats.grids import KEY_COLUMNS, column_names
+from pvminer_fast.annotations.formats.headers import KEY_COLUMNS, column_names
 from pvminer_fast.annotations.formats.rows import Records, fold
 from pvminer_fast.errors import UserError
 

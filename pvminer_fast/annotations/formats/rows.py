@@ -1,6 +1,7 @@
 """A row and its cells, whatever held it."""
 
 import json
+import logging
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from typing import Any
 from pvminer_fast.annotations.formats.limits import MAX_CELL_CHARACTERS
 from pvminer_fast.errors import UserError
 
+log = logging.getLogger(__name__)
 Records = Iterator[tuple[int, Any]]  # each row's number and fields
 
 
@@ -20,6 +22,19 @@ Records = Iterator[tuple[int, Any]]  # each row's number and fields
 def fold(name: str) -> str:
     """A header or label without its case, spaces, hyphens and underscores, however its accents are stored."""
     return re.sub(r"[\s_\-\u2010-\u2014\u200b\ufeff]+", "", unicodedata.normalize("NFC", name)).casefold()
+
+
+@lru_cache
+def warn_once(notice: str) -> None:
+    """Say what a reader leaves out. A command may read one file several times."""
+    log.warning("%s", notice)
+
+
+@dataclass(frozen=True, slots=True)
+class Lost:
+    """A cell whose value a spreadsheet did not keep. It is an error only in a column that is read."""
+
+    problem: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +49,9 @@ class Row:
         return fold(column) in self.cells
 
     def __getitem__(self, column: str) -> Any:
-        return self.cells.get(fold(column))
+        if isinstance(cell := self.cells.get(fold(column)), Lost):
+            raise self.error(f"`{column}` is {cell.problem}.")
+        return cell
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.path}, row {self.number}: {problem}")
