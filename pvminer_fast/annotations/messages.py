@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pvminer_fast.annotations.blocks import Blocks, in_blocks
-from pvminer_fast.annotations.codebook import Codebook, Direction, as_direction, is_blank
+from pvminer_fast.annotations.codebook import Codebook, Direction, as_direction
+from pvminer_fast.annotations.formats.rows import warn_once
+from pvminer_fast.annotations.labels import read_triples, tidy, wrong_layout
+from pvminer_fast.annotations.sheets import SheetLabels, refuse_row_numbers
 from pvminer_fast.annotations.tables import Data, Row, read_rows
-from pvminer_fast.annotations.triples import KEYS, Triple, locate, serialise
+from pvminer_fast.annotations.triples import Triple, locate, serialise
 from pvminer_fast.errors import UserError
 
-_LAYOUTS = "`text` with `annotations`; `text` with `Code`, `Sub-code` and `Span`; or `query` with `answer`"
 _DIRECTION_LINE = re.compile(r"\nTO_PAT_YN:[^\S\n]*([YN])\b")
 _PROBLEMS_SHOWN = 10
-MAX_TRIPLES = 1000  # of a message; matching and grouping compare each with every other
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,44 +62,54 @@ def messages_from(
     rows: Iterable[Row], codebook: Codebook | None, *, group_by: str | None = None, strict: bool = True
 ) -> list[Message]:
     messages: dict[object, Message] = {}
+    sheets: dict[object, SheetLabels] = {}
     problems: list[str] = []
     wrong_rows = 0
     key: object = None
     for row in rows:
         message = _read_row(row, group_by)
-        in_sheet = "Code" in row and "annotations" not in row and not message.query_blocks
+        in_sheet = "Code" in row and ("Span" in row or "Sub-code" in row) and "annotations" not in row
+        in_sheet &= not message.query_blocks
         if message.id or not in_sheet:
             key = message.id or len(messages)
         elif key not in messages or not _continues(messages[key], message, row):
-            key = message.text.strip(), message.direction
-        if key not in messages:
+            key = (message.text.strip(), message.direction) if message.wording else len(messages)
+        if first := key not in messages:
             messages[key] = _start(row, message, len(messages) + 1, group_by, labelled=bool(codebook))
-        elif not in_sheet:
+        elif not in_sheet and (message.wording != messages[key].wording or _contradiction(messages[key], message)):
             raise row.error("an earlier row has the same `id`. Give each message its own.")
         elif column := _contradiction(messages[key], message):
             raise row.error(f"`{column}` differs from an earlier row of the same message. Give each its own `id`.")
-        if codebook:
-            known = messages[key]
-            triples = _read_triples(row, in_sheet)
-            if len(known.triples) + len(triples) > MAX_TRIPLES:
-                raise row.error(f"a message has more than {MAX_TRIPLES:,} triples. Split it.")
-            triples = [_tidy(triple, known.text, codebook) for triple in triples]
-            if strict and (wrong := [triple for triple in triples if not codebook.allows(triple, known.direction)]):
-                wrong_rows += 1
-                if wrong_rows <= _PROBLEMS_SHOWN:
-                    problems.append(str(row.error(codebook.problem(wrong[0], known.direction))))
-            # Rows grouped by text may come from several equal messages, whose triples should not pile up.
-            new = (triple for triple in triples if message.id or triple not in known.triples)
-            messages[key] = replace(known, triples=(*known.triples, *new))
+        elif not in_sheet:
+            warn_once(f"{row.path}: rows that repeat an earlier `id` and its message count once.")
+        if not codebook:
+            continue
+        known = messages[key]
+        triples = [tidy(triple, known.text, codebook) for triple in read_triples(row, in_sheet)]
+        if strict and (wrong := [triple for triple in triples if not codebook.allows(triple, known.direction)]):
+            wrong_rows += 1
+            if wrong_rows <= _PROBLEMS_SHOWN:
+                problems.append(str(row.error(codebook.problem(wrong[0], known.direction))))
+        if in_sheet:
+            sheets.setdefault(key, SheetLabels(row, known.text)).add(row, triples)
+        elif first:
+            messages[key] = replace(known, triples=tuple(triples))
+        elif sorted(triples) != sorted(known.triples):
+            raise row.error(
+                "conflicts with an earlier row that has the same `id` and text, and other triples. Keep one."
+            )
     if problems:
         more = [f"... and {wrong_rows - len(problems)} more rows."] if wrong_rows > len(problems) else []
         raise UserError("\n".join(problems + more))
+    for key, labels in sheets.items():
+        messages[key] = replace(messages[key], triples=labels.agreed())
+    refuse_row_numbers([((messages[key].direction, messages[key].group), labels) for key, labels in sheets.items()])
     return list(messages.values())
 
 
 def _read_row(row: Row, group_by: str | None) -> Message:
     if "text" not in row and "query" not in row:
-        raise row.error(f"no `text` or `query` column. Messages need {_LAYOUTS}.")
+        raise wrong_layout(row, "no `text` or `query` column")
     query = "" if "text" in row and "answer" not in row else row.text("query")
     stated = _DIRECTION_LINE.findall("\n" + query)
     try:
@@ -133,30 +144,3 @@ def _contradiction(first: Message, later: Message) -> str | None:
     if later.direction not in (None, first.direction):
         return "TO_PAT_YN"
     return "data.group_by" if later.group not in ("", first.group) else None
-
-
-def _read_triples(row: Row, in_sheet: bool) -> list[Triple]:
-    if in_sheet:
-        if "Span" not in row:
-            raise row.error(f"no `Span` column. Messages need {_LAYOUTS}.")
-        items = [] if all(is_blank(row.text(key)) for key in KEYS) else [row]
-    else:
-        column = "annotations" if "annotations" in row or "query" not in row else "answer"
-        if column not in row:
-            raise row.error(f"no labels. Messages need {_LAYOUTS}.")
-        listed = row.parsed(column)
-        listed = row.inner(listed, f"`{column}`")["results"] if isinstance(listed, dict) else listed
-        if not isinstance(listed, list):
-            raise row.error(f"`{column}` must be a list of Code, Sub-code and Span. Write [] where there are none.")
-        items = [row.inner(item, f"each entry of `{column}`") for item in listed]
-    triples = [Triple(*(item.text(key).strip() for key in KEYS)) for item in items]
-    for triple in triples:
-        if not triple.code or not triple.span:
-            raise row.error(f"a triple has no `{'Span' if triple.code else 'Code'}`. Fill it in, or remove the triple.")
-    return triples
-
-
-def _tidy(triple: Triple, text: str, codebook: Codebook) -> Triple:
-    """Labels as the codebook spells them, and the Span as the message does. A Span that is not there is kept."""
-    found = locate(triple.span, text) if text else None
-    return codebook.respell(triple._replace(span=text[found[0] : found[1]]) if found else triple)
