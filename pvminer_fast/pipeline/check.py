@@ -14,8 +14,9 @@ from pvminer_fast.annotations.blocks import in_blocks
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.examples import holds_pairs, read_examples
 from pvminer_fast.annotations.messages import Message, read_messages
+from pvminer_fast.annotations.near_copies import families
 from pvminer_fast.annotations.tables import read_rows
-from pvminer_fast.annotations.triples import NO_SUB_CODE, parse_output
+from pvminer_fast.annotations.triples import NO_SUB_CODE, Triple, parse_output
 from pvminer_fast.batching.dataset import load_examples
 from pvminer_fast.batching.steps import token_saving
 from pvminer_fast.batching.tokens import ChatTokenizer, TokenizedExample
@@ -57,24 +58,37 @@ def check(config: Config, ranks: int = 1) -> Findings:
     """Read and tokenise the data as training would. What would stop training raises the same UserError here."""
     codebook = Codebook.load(config.data.codebook)
     paths = {name: path for name in ("train", "validation", "test") if (path := getattr(config.data, name))}
-    messages = {name: _read(path, config, codebook) for name, path in paths.items()}
+    of_pairs = {name for name, path in paths.items() if holds_pairs(next(read_rows(path)))}
+    messages = {
+        name: _read_pairs(path, config)
+        if name in of_pairs
+        else read_messages(path, codebook, group_by=config.data.group_by)
+        for name, path in paths.items()
+    }
+    annotated = {name: own for name, own in messages.items() if name not in of_pairs}
     tokenizer = ChatTokenizer.load(config.model)
     tokenizer.source.check_trainable()
     examples = {name: load_examples(path, config, tokenizer) for name, path in paths.items()}
     splits = {name: _describe(messages[name], examples[name], codebook) for name in paths}
     saving = token_saving(examples["train"], config, ranks)
+    is_chat = "train" in of_pairs and not any(message.triples for message in messages["train"])
     return Findings(
         splits=splits,
         ranks=ranks,
         tokens_pairwise=saving.pairwise,
         tokens_computed=saving.computed,
-        warnings=[*_overlaps(messages), *_garbled(messages), *_oddities(splits, config)],
+        warnings=[
+            *_overlaps(messages),
+            *_near_copies(messages),
+            *_conflicts(annotated),
+            *_garbled(messages),
+            *_oddities(splits, config),
+            *(() if is_chat else _unused_labels(splits["train"])),
+        ],
     )
 
 
-def _read(path: Path, config: Config, codebook: Codebook) -> list[Message]:
-    if not holds_pairs(next(read_rows(path))):
-        return read_messages(path, codebook, group_by=config.data.group_by)
+def _read_pairs(path: Path, config: Config) -> list[Message]:
     return [
         Message(one.id, "", parse_output(one.chosen).triples, None, in_blocks(one.prompt[-1]["content"]), place=one.id)
         for one in read_examples(path, config)
@@ -109,6 +123,28 @@ def _overlaps(messages: dict[str, list[Message]]) -> Iterator[str]:
                 yield f"{len(shared)} message(s) of {second} {problem} {first}: {_some(shared)}."
 
 
+def _near_copies(messages: dict[str, list[Message]]) -> Iterator[str]:
+    """Exact copies are left to `_overlaps`."""
+    if len(messages) == 1:
+        return
+    numbers = iter(families([message for own in messages.values() for message in own]))
+    marked = {name: [(next(numbers), hash(one.wording), one.place) for one in own] for name, own in messages.items()}
+    for first, second in combinations(messages, 2):
+        related, exact, _ = map(set, zip(*marked[first], strict=True))
+        if near := [place for family, wording, place in marked[second] if family in related and wording not in exact]:
+            yield f"{len(near)} message(s) of {second} have a near copy in {first}: {_some(near)}."
+
+
+def _conflicts(messages: dict[str, list[Message]]) -> Iterator[str]:
+    for name, own in messages.items():
+        versions: dict[object, dict[frozenset[Triple], str]] = {}  # the first place of each set of labels of a text
+        for message in own:
+            labels = frozenset(one._replace(span=" ".join(one.span.casefold().split())) for one in message.triples)
+            versions.setdefault((hash(message.wording), message.direction), {}).setdefault(labels, message.place)
+        if found := [" against ".join([*places.values()][:2]) for places in versions.values() if len(places) > 1]:
+            yield f"{len(found)} text(s) of {name} have conflicting labels: {_some(found)}."
+
+
 def _garbled(messages: dict[str, list[Message]]) -> Iterator[str]:
     for name, own in messages.items():
         if found := [message.place for message in own if _GARBLED.search(message.text or message.query)]:
@@ -121,7 +157,10 @@ def _oddities(splits: dict[str, SplitFindings], config: Config) -> Iterator[str]
             yield f"{len(absent)} Span(s) of {name} are not in their message: {_some(absent)}."
     if (longest := max(split.answer_tokens.longest for split in splits.values())) > config.predict.max_new_tokens:
         yield f"The longest answer has {longest} tokens, so predict.max_new_tokens would cut it off."
-    if unseen := [label for label, count in splits["train"].labels.items() if not count]:
+
+
+def _unused_labels(train: SplitFindings) -> Iterator[str]:
+    if unseen := [label for label, count in train.labels.items() if not count]:
         yield f"{len(unseen)} label(s) of the codebook never occur in train: {_some(unseen)}."
 
 
