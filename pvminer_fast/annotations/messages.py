@@ -76,7 +76,7 @@ def messages_from(
             key = (message.text.strip(), message.direction) if message.wording else len(messages)
         if first := key not in messages:
             messages[key] = _start(row, message, len(messages) + 1, group_by, labelled=bool(codebook))
-        elif not in_sheet and (message.wording != messages[key].wording or _contradiction(messages[key], message)):
+        elif not in_sheet and (not _same_text(messages[key], message) or _contradiction(messages[key], message)):
             raise row.error("an earlier row has the same `id`. Give each message its own.")
         elif column := _contradiction(messages[key], message):
             raise row.error(f"`{column}` differs from an earlier row of the same message. Give each its own `id`.")
@@ -95,12 +95,12 @@ def messages_from(
         elif first:
             messages[key] = replace(known, triples=tuple(triples))
         elif sorted(triples) != sorted(known.triples):
-            raise row.error(
-                "conflicts with an earlier row that has the same `id` and text, and other triples. Keep one."
-            )
+            raise row.error("conflicts with an earlier row of the same `id` and text, whose triples differ. Keep one.")
     if problems:
         more = [f"... and {wrong_rows - len(problems)} more rows."] if wrong_rows > len(problems) else []
         raise UserError("\n".join(problems + more))
+    if not codebook and (blank := sum(not message.wording for message in messages.values())):
+        warn_once(f"{row.path}: {blank} of {len(messages)} messages have a blank text.")
     for key, labels in sheets.items():
         messages[key] = replace(messages[key], triples=labels.agreed())
     refuse_row_numbers([((messages[key].direction, messages[key].group), labels) for key, labels in sheets.items()])
@@ -135,11 +135,19 @@ def _continues(above: Message, message: Message, row: Row) -> bool:
     """Whether a sheet's row without an id belongs to the message above. A CSV file has blanks for merged cells."""
     if message.direction not in (None, above.direction):
         return False
-    return message.wording == above.wording if message.wording else bool(locate(row.text("Span"), above.text))
+    return _same_text(above, message) if message.wording else bool(locate(row.text("Span"), above.text))
+
+
+def _same_text(first: Message, later: Message) -> bool:
+    """Up to case, spacing, and the quotes and dashes that a spreadsheet corrects as one types."""
+    if later.wording == first.wording:
+        return True
+    found = locate(later.text.strip(), first.text)
+    return found is not None and first.text[found[0] : found[1]] == first.text.strip()
 
 
 def _contradiction(first: Message, later: Message) -> str | None:
-    if later.wording not in ("", first.wording):
+    if later.wording and not _same_text(first, later):
         return "text"
     if later.direction not in (None, first.direction):
         return "TO_PAT_YN"

@@ -29,7 +29,8 @@ class SheetLabels:
         check_count(row, len(given))
 
     def agreed(self) -> tuple[Triple, ...]:
-        (first, triples), *others = ((row, self._once(given)) for row, given in self._given.values())
+        versions = [(row, self._once(given)) for name, (row, given) in self._given.items() if name or given]
+        (first, triples), *others = versions or [(self.first, ())]
         for row, other in others:
             if set(other) != set(triples):
                 raise row.error(

@@ -126,7 +126,7 @@ def test_a_sheet_of_messages_under_another_header_is_not_skipped(tmp_path, heade
     [
         [["Column", "Meaning"], ["id", "a number"], ["text", "what was written"]],
         [["text", "what was written"], ["Code", "its label"], ["Span", "the words"]],
-        [["Column", "Type"], ["id", "text"], ["Span", "text"]],
+        [["Column", "Type"], ["id", "text"], ["text", "text"], ["Span", "text"]],
         [["Code", "Sub-code", "Definition"], ["SDOH", "", "Living conditions"]],
         [["a2", MARKER]],
     ],
@@ -203,3 +203,9 @@ def test_hidden_sheets_are_announced(tmp_path, notices):
     book.save(path := tmp_path / "a.xlsx")
     assert texts(path) == ["So sorry"]
     assert notices.messages == [f"{path}: 1 hidden sheet(s) are skipped."]
+
+
+def test_in_one_column_only_a_quoted_blank_is_a_message(tmp_path, notices):
+    (path := tmp_path / "a.csv").write_text('text\nOne\n  \n\n""\nThree\n')
+    assert texts(path) == ["One", "", "Three"]
+    assert notices.messages == [f"{path}: 1 of 3 messages have a blank text."]

@@ -53,7 +53,9 @@ def test_rows_in_memory_are_the_rows_of_a_file(tmp_path, hold):
         lambda folder: pd.DataFrame({"text": TEXTS, "sent": pd.NaT}),
         lambda folder: datasets.Dataset.from_dict({"text": TEXTS})["text"],
         lambda folder: write_jsonl(folder / "a.jsonl", [{"text": text} for text in TEXTS]),
-        lambda folder: pd.DataFrame({"text": TEXTS}).to_csv(folder / "a.csv", index=False) or folder / "a.csv",
+        lambda folder: (
+            pd.Series(TEXTS, name="text").str.strip().to_csv(folder / "a.csv", index=False) or folder / "a.csv"
+        ),
     ],
 )
 def test_a_blank_text_to_predict_keeps_its_place(tmp_path, hold):

@@ -89,3 +89,13 @@ def test_a_label_studio_export_is_named(tmp_path, book):
 
 def test_label_studios_short_export_is_named():
     assert "Label Studio export" in refusal([{"text": MARKER, "label": [], "annotation_id": 1, "lead_time": 2.5}])
+
+
+@pytest.mark.parametrize("name", [1, None])
+def test_rows_whose_quotes_were_autocorrected_are_one_message(name):
+    first, second = sheet((name, HI), (name, JOB))
+    assert triples([first | {"text": f"{TEXT} I can't."}, second | {"text": f"{TEXT} I can\u2019t. "}]) == [(HI, JOB)]
+
+
+def test_a_row_that_only_introduces_the_message_is_no_annotator():
+    assert triples(sheet((1, NOTHING, ""), (1, JOB, "A"), by="annotator")) == [(JOB,)]

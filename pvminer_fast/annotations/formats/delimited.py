@@ -25,6 +25,7 @@ from pvminer_fast.files.text_files import read_text
 
 _MARKS = ",;\t|"
 _NO_MARK = "\x1f"  # for a file of one column, whose commas all belong to the messages
+_SENTENCE = re.compile(r"[.?!]\s*$|\S( ++\S++){3}")  # its last mark, or four words
 
 
 class _Cut(NamedTuple):
@@ -83,9 +84,7 @@ def _find_header(path: Path, tops: list[list[_Cut]]) -> _Cut:
                 return cut
         elif not (row_by or misnamed or cut.spaced):
             return cut
-        elif cut.lines[0] == cuts[0].lines[0] and not any(
-            re.search(r"[.?!]\s*$|(\S+ +){3}\S", one) for one in cut.cells
-        ):
+        elif cut.lines[0] == cuts[0].lines[0] and not any(map(_SENTENCE.search, cut.cells)):
             typed = typed or cut  # `patient, text` could as well be a title, so any other header comes first
     if typed is None:
         raise no_header(path)

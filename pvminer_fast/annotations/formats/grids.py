@@ -25,7 +25,7 @@ def grid_records(path: Path, header: Sequence[Any], lines: Iterable[tuple[int, S
         if list(cells) == list(header):
             if len(names) == 1:  # it could be a message
                 warn_once(f"{path}: a row that repeats the header is skipped.")
-        elif filled(cells) or len(cells) == len(names) == 1:  # in one column, `""` is a cell and an empty line is none
+        elif filled(cells) or (len(names) == 1 and cells == [""]):  # an empty line has no cell, and `""` has one
             padded = [*cells, *[None] * (len(names) - len(cells))]
             yield number, {name: _cell(name, cell) for name, cell in zip(names, padded, strict=False) if name}
 

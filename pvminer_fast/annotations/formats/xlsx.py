@@ -45,8 +45,7 @@ def _choose_sheet(path: Path, tops: list[_Top]) -> tuple[int, int]:
         for at, top in enumerate(tops)
         if (numbers := [number for number, cells in _first_lines(top) if is_header(cells)])
     }
-    # A legend lists the columns' names downwards.
-    legends = {at for at, top in enumerate(tops) if any(map(names_several, zip_longest(*top)))}
+    legends = {at for at, top in enumerate(tops) if _is_legend(top)}
     found = [at for at in headed if at not in legends] or list(headed)
     if not found:
         raise no_header(path)
@@ -65,6 +64,11 @@ def _choose_sheet(path: Path, tops: list[_Top]) -> tuple[int, int]:
             f"Sheet {at + 1} has no header with a `text` column, or is a legend."
         )
     return found[0], headed[found[0]]
+
+
+def _is_legend(top: _Top) -> bool:
+    """A legend lists the columns' names downwards."""
+    return any(is_header(column) and names_several(column) for column in zip_longest(*top))
 
 
 def _first_lines(top: _Top) -> Iterator[tuple[int, Sequence[Any]]]:
