@@ -1,96 +1,108 @@
 """The trainer's examples, from ready-made pairs or from annotated messages."""
 
-import re
+import json
+import logging
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
 from pvminer_fast.annotations.blocks import Blocks, in_blocks
 from pvminer_fast.annotations.codebook import Codebook
-from pvminer_fast.annotations.example import Example
+from pvminer_fast.annotations.conversations import holds_pairs, read_conversation
+from pvminer_fast.annotations.example import AnswerTurn, Example, has_reasoning
 from pvminer_fast.annotations.messages import Message, messages_from
 from pvminer_fast.annotations.pairs import PairBuilder
-from pvminer_fast.annotations.prompts import Chat, Prompter, with_system
-from pvminer_fast.annotations.tables import Row, fold, read_rows
+from pvminer_fast.annotations.prompt_record import PromptRecord
+from pvminer_fast.annotations.prompts import Prompter, with_system
+from pvminer_fast.annotations.tables import Row, read_rows
 from pvminer_fast.annotations.triples import serialise
 from pvminer_fast.config import Config
 
-_ROLES = ("system", "user", "assistant", "tool", "ipython")  # chat templates leave out a turn of another, unannounced
-_TURNS_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
-
-_HeldChat = tuple[tuple[str, Blocks], ...]  # each turn's role and content
+log = logging.getLogger(__name__)
 
 
-def holds_pairs(row: Row) -> bool:
-    return "chosen" in row or "rejected" in row
+class MessageFile:
+    """Each prompt is rendered only when it is asked for."""
+
+    thinks = False
+
+    def __init__(self, rows: Iterable[Row], config: Config, group_by: str | None) -> None:
+        self._config, self._prompter = config, prompter_for(config)
+        self.messages: list[Message] = messages_from(rows, self._prompter.codebook, group_by=group_by)
+
+    def __iter__(self) -> Iterator[Example]:
+        config, prompter = self._config, self._prompter
+        kinds = config.pairs.kinds if config.objective.uses_pairs else ()
+        builder = PairBuilder(prompter.codebook, kinds=kinds, seed=config.seed)
+        for message in self.messages:
+            rejected = tuple(builder.rejected(message).values())
+            yield Example(message.place, prompter.chat(message), serialise(message.triples), rejected)
+
+    def prompt(self, earlier: PromptRecord | None) -> PromptRecord:
+        return PromptRecord.of_messages(self._prompter, self.messages)
+
+
+@dataclass(slots=True)
+class _Answers:
+    id: str
+    chosen: AnswerTurn
+    rejected: list[AnswerTurn] = field(default_factory=list)
+
+
+class PairFile:
+    """Rows with the same prompt and chosen answer form one example. A long instruction is held once."""
+
+    def __init__(self, rows: Iterable[Row], config: Config) -> None:
+        self._config, self.thinks = config, False  # whether some answer has reasoning
+        # By each turn's content and other fields, the tools and the chosen answer.
+        self._examples: dict[tuple[tuple[tuple[Blocks | None, Blocks], ...], Blocks, str], _Answers] = {}
+        blank = []
+        for row in rows:
+            prompt, chosen, rejected, tools = read_conversation(row, with_rejected=config.objective.uses_pairs)
+            name = row.name("id") or f"row {row.number}"
+            if not chosen or rejected == "":
+                blank.append(name)
+                continue
+            held = tuple(
+                (turn["content"] and in_blocks(turn["content"]), _held(turn | {"content": ""})) for turn in prompt
+            )
+            key = held, _held(tools), chosen if isinstance(chosen, str) else json.dumps(chosen)
+            answers = self._examples.setdefault(key, _Answers(name, chosen))
+            answers.rejected += [rejected] if rejected else []
+            self.thinks = self.thinks or has_reasoning(chosen) or has_reasoning(rejected or "")
+        if blank:
+            log.warning("%s: %s with an empty answer: dropped.", row.path, counted(blank, "row"))
+
+    def __iter__(self) -> Iterator[Example]:
+        for (held, tools, _), answers in self._examples.items():
+            turns = (json.loads("".join(rest)) | {"content": content and "".join(content)} for content, rest in held)
+            prompt = with_system(tuple(turns), self._config.data.system)
+            yield Example(
+                answers.id, prompt, answers.chosen, tuple(answers.rejected), tuple(json.loads("".join(tools)))
+            )
+
+    def prompt(self, earlier: PromptRecord | None) -> PromptRecord:
+        """`earlier` is the prompt of the model that is trained further."""
+        return PromptRecord.of_pairs(prompter_for(self._config), self, earlier)
+
+
+def _held(value: object) -> Blocks:
+    return in_blocks(json.dumps(value))
+
+
+def counted(names: list[str], noun: str) -> str:
+    """Such as "2 rows (m1, m7)"."""
+    return f"{len(names)} {noun}{'s' * (len(names) > 1)} ({', '.join(names[:5])}{', ...' * (len(names) > 5)})"
 
 
 def prompter_for(config: Config) -> Prompter:
     return Prompter(Codebook.load(config.data.codebook), config.data.template, config.data.system)
 
 
-def read_examples(path: Path, config: Config) -> Iterable[Example]:
-    """Check every row now, and yield the examples once, rendering each prompt only when it is asked for."""
+def read_examples(path: Path, config: Config, group_by: str | None = None) -> MessageFile | PairFile:
+    """Every row is checked now."""
     rows = read_rows(path)
     first = next(rows)
     rows = chain([first], rows)
-    if holds_pairs(first):
-        return _from_pairs(rows, config)
-    prompter = prompter_for(config)
-    return _from_messages(messages_from(rows, prompter.codebook), prompter, config)
-
-
-def _from_messages(messages: list[Message], prompter: Prompter, config: Config) -> Iterator[Example]:
-    kinds = config.pairs.kinds if config.objective.uses_pairs else ()
-    builder = PairBuilder(prompter.codebook, kinds=kinds, seed=config.seed)
-    for message in messages:
-        rejected = tuple(builder.rejected(message).values())
-        yield Example(message.place, prompter.chat(message), serialise(message.triples), rejected)
-
-
-def _from_pairs(rows: Iterable[Row], config: Config) -> Iterator[Example]:
-    examples: dict[tuple[_HeldChat, str], tuple[str, list[str]]] = {}  # to the example's id and rejected answers
-    for row in rows:
-        prompt, chosen = _read_side(row, "chosen")
-        held = tuple((turn["role"], in_blocks(turn["content"])) for turn in prompt)
-        _, others = examples.setdefault((held, chosen), (row.name("id") or f"row {row.number}", []))
-        if config.objective.uses_pairs:
-            other_prompt, rejected = _read_side(row, "rejected")
-            if other_prompt != prompt:
-                raise row.error("`chosen` and `rejected` must answer the same prompt.")
-            if rejected == chosen:
-                raise row.error("`chosen` and `rejected` are the same. Remove the row.")
-            others.append(rejected)
-    return (
-        Example(name, with_system(_as_chat(held), config.data.system), chosen, tuple(others))
-        for (held, chosen), (name, others) in examples.items()
-    )
-
-
-def _as_chat(held: _HeldChat) -> Chat:
-    return tuple({"role": role, "content": "".join(blocks)} for role, blocks in held)
-
-
-def _read_side(row: Row, column: str) -> tuple[Chat, str]:
-    """The prompt and one answer. In TRL's lists the answer is the last turn, and the prompt may stand before it."""
-    turns = _read_turns(row, column, "assistant")
-    if not turns or turns[-1]["role"] != "assistant":
-        raise row.error(f"`{column}` must hold the assistant's answer. Pairs need `prompt`, `chosen` and `rejected`.")
-    # Some sets repeat the prompt, as a string, beside whole conversations.
-    whole = len(turns) > 1 and not isinstance(row["prompt"], list)
-    prompt = turns[:-1] if whole else (*_read_turns(row, "prompt", "user"), *turns[:-1])
-    if not prompt or prompt[-1]["role"] == "assistant":
-        raise row.error("`prompt` must end with the user's turn. Pairs need `prompt`, `chosen` and `rejected`.")
-    return prompt, turns[-1]["content"]
-
-
-def _read_turns(row: Row, column: str, role: str) -> Chat:
-    if not isinstance(row[column], list):
-        text = row.text(column)
-        if _TURNS_AS_TEXT.match(text) and row.path.suffix.lower() in (".csv", ".tsv", ".txt", ".xlsx"):
-            raise row.error(f"`{column}` holds a list of turns as text. Save such pairs as JSON Lines or Parquet.")
-        return ({"role": role, "content": text},) if text else ()
-    turns = [row.inner(turn, f"each turn of `{column}`") for turn in row[column]]
-    if any(turn["content"] is None or fold(turn.text("role")) not in _ROLES for turn in turns):
-        raise row.error(f"each turn of `{column}` needs `content` and a `role`, one of {', '.join(_ROLES)}.")
-    return tuple({"role": fold(turn.text("role")), "content": turn.text("content")} for turn in turns)
+    return PairFile(rows, config) if holds_pairs(first) else MessageFile(rows, config, group_by)

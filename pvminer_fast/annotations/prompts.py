@@ -1,24 +1,34 @@
 """The prompt for a message. Whatever varies comes last, so that the instruction is computed once for many."""
 
+from functools import cached_property
 from pathlib import Path
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.annotations.codebook import Codebook, Direction
+from pvminer_fast.annotations.example import Chat
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.tables import DATA_FOLDER
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.text_files import read_text
 
-Chat = tuple[dict[str, str], ...]
+_DIRECTIONS: tuple[Direction | None, ...] = ("Y", "N", None)
+_ANY_TEXT = "\x00text\x00"
 
 
 class Prompter:
     """Renders messages through a Jinja template: ours, a file, or the template's own text."""
 
-    def __init__(self, codebook: Codebook, template: str | None = None, system: str | None = None) -> None:
-        self.codebook, self.system = codebook, system
+    def __init__(
+        self,
+        codebook: Codebook,
+        template: str | None = None,
+        system: str | None = None,
+        *,
+        shows_direction: bool = True,
+    ) -> None:
+        self.codebook, self.system, self.shows_direction = codebook, system, shows_direction
         inline = template is not None and "{" in template
         self._name = "data.template" if inline else template or DATA_FOLDER / "prompt.jinja"
         self.source = template if template and inline else read_text(Path(self._name).expanduser())
@@ -43,7 +53,22 @@ class Prompter:
             raise UserError(f"{self._name} leaves out the message. Put {{{{ text }}}} at its end.")
 
     def _render(self, message: Message) -> str:
-        return self._template.render(self._fixed, text=message.text.strip(), direction=message.direction or "")
+        direction = message.direction if self.shows_direction else None
+        return self._template.render(self._fixed, text=message.text.strip(), direction=direction or "")
+
+    @cached_property
+    def frames(self) -> dict[Direction | None, list[str]]:
+        """For each direction, what the prompt has around the message."""
+        messages = (Message("", _ANY_TEXT, direction=direction, place="a direction") for direction in _DIRECTIONS)
+        return {message.direction: self.user_turn(message).split(_ANY_TEXT) for message in messages}
+
+    def directions_of(self, chat: Chat) -> list[Direction | None]:
+        """Those under which some message would have this prompt."""
+        text = chat[-1]["content"] or ""
+        if chat != with_system(({"role": "user", "content": text},), self.system):
+            return []
+        fitting = (one for one, frame in self.frames.items() if text.startswith(frame[0]) and text.endswith(frame[-1]))
+        return list(fitting)
 
     def user_turn(self, message: Message) -> str:
         try:

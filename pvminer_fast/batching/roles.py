@@ -9,6 +9,8 @@ from operator import itemgetter
 
 import numpy as np
 
+from pvminer_fast.annotations.example import split_reasoning
+
 
 class Role(IntFlag):
     """Bits, as a token can overlap two values. Scaffolding has none."""
@@ -40,7 +42,7 @@ def _role_of(key: str) -> Role | None:
 
 def find_values(answer: str) -> list[Value]:
     """Walk the JSON strings in order, so that text inside a Span is never taken for a key."""
-    opening = answer.find("{")
+    opening = answer.find("{", len(answer) - len(split_reasoning(answer)[1]))  # a draft in the reasoning has no role
     members = _MEMBER.finditer(answer, opening) if opening >= 0 else ()
     return [(role, *member.span(2)) for member in members if member[2] and (role := _role_of(member[1]))]
 

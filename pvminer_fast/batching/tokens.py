@@ -2,31 +2,21 @@
 
 import json
 import os
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import date
 from itertools import accumulate, chain
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
-from jinja2 import TemplateError
 from tokenizers import Encoding, Tokenizer
 
-from pvminer_fast.annotations.example import Example
+from pvminer_fast.annotations.example import Chat, Example
 from pvminer_fast.batching.roles import Piece, Role, piece_values, split_answer, token_roles
-from pvminer_fast.errors import UserError
+from pvminer_fast.models.chat import QUESTION, ChatTemplate, TemplateRefusal
+from pvminer_fast.models.chat_fields import FieldCheck
 from pvminer_fast.models.source import ModelSource
 
-TEMPLATE_DATE = date(2024, 7, 26)  # the one that Llama 3's template falls back on
-_FIXED_CLOCK = (
-    "{%- macro strftime_now(format) %}{{- format"
-    + "".join(f" | replace('%{code}', '{TEMPLATE_DATE:%{code}}')" for code in [*"aAbBdmyYHIMSp", "-d", "-m"])
-    + " }}{%- endmacro %}"
-)
 NO_TOKENS = np.empty(0, np.int32)
-
-Prompt = Sequence[dict[str, str]]
 
 
 class PromptIds(NamedTuple):
@@ -67,10 +57,12 @@ class _PieceTokens(NamedTuple):
     codes: tuple[str, ...]
 
     @classmethod
-    def of(cls, piece: Piece, encoding: Encoding) -> Self:
+    def of(cls, piece: Piece, encoding: Encoding, tokens: int, characters: int) -> Self:
+        """The encoding starts with so many tokens and characters that are not the piece's."""
         values = piece_values(piece)
         codes = tuple(piece[0][start:stop] for role, start, stop in values if role is Role.CODE)
-        return cls(np.array(encoding.ids, np.int32), token_roles(values, encoding.offsets), codes)
+        shifted = [(role, start + characters, stop + characters) for role, start, stop in values]
+        return cls(np.array(encoding.ids[tokens:], np.int32), token_roles(shifted, encoding.offsets[tokens:]), codes)
 
 
 class _Instruction:
@@ -104,71 +96,35 @@ def _keeps_pieces_apart(encoder: Tokenizer) -> bool:
     return whole.ids == [*chain(*parts)] and all(words[cut - 1] != words[cut] for cut in cuts)
 
 
-def _pin_template(template: str) -> str:
-    """Fix the date and turn thinking off. The template is saved with the result, so servers get the same ids too."""
-    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    template = re.sub(call, lambda found: json.dumps(TEMPLATE_DATE.strftime(found[2])), template)
-    if re.search(r"strftime_now\s*\(", template) and _FIXED_CLOCK not in template:
-        template = _FIXED_CLOCK + template  # for a format that is computed
-    no_thinking = "{%- set enable_thinking = false %}"
-    return no_thinking + template if "enable_thinking" in template and no_thinking not in template else template
+def _anchors(encoder: Tokenizer, prompt: str, answer: str) -> list[tuple[str, list[int]]]:
+    """Texts to tokenise an answer after, with their ids. The first that the answer does not merge with serves.
+
+    SentencePiece puts a space before a text of its own, so there an answer must follow the end of its prompt.
+    """
+    start = encoder.encode(prompt)
+    alone = encoder.encode(prompt + answer).ids == start.ids + encoder.encode(answer).ids
+    texts = [""] if alone else [prompt[start.offsets[-1][0] :], "\n", "0", ""]
+    return [(text, encoder.encode(text).ids) for text in texts]
 
 
-class ChatTokenizer:
-    def __init__(self, source: ModelSource) -> None:
-        from transformers import AutoTokenizer
-
-        self.source = source
-        try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(source.tokenizer_folder, trust_remote_code=False)
-        except (OSError, ValueError):
-            raise UserError(f"model: {source.tokenizer_folder} has no tokenizer that transformers can load.") from None
-        if not self.tokenizer.chat_template:
-            raise UserError(f"model: {source.base_name} has no chat template. Use an Instruct model.")
-        self.tokenizer.chat_template = _pin_template(self.tokenizer.get_chat_template())
+class ChatTokenizer(ChatTemplate):
+    def __init__(self, source: ModelSource, thinks: bool | None = None) -> None:
+        super().__init__(source, thinks)
         # A copy that adds no BOS (the template does), trims no offsets and cuts nothing.
         self._encoder = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         self._encoder.post_processor = None
         self._encoder.no_truncation()
         self._encoder.no_padding()
-        self._instruction = _Instruction("", self._encoder)
-        self.end_of_turn = self._find_end_of_turn()
+        self._instruction, self._check_fields = _Instruction("", self._encoder), FieldCheck(self)
         self._ending = _PieceTokens(np.array([self.end_of_turn], np.int32), np.zeros(1, np.uint8), ())
-        self._splits = _keeps_pieces_apart(self._encoder)
+        self._anchors = _anchors(self._encoder, self.render([[QUESTION]])[0], self.answer_text("{}"))
+        self._splits = not self._anchors[0][0] and _keeps_pieces_apart(self._encoder)
 
-    @classmethod
-    def load(cls, model: str) -> Self:
-        return cls(ModelSource.resolve(model))
-
-    def _render(self, prompts: Iterable[Prompt], add_generation_prompt: bool = True) -> list[str]:
-        if not (chats := [list(prompt) for prompt in prompts]):
-            return []
-        try:
-            return self.tokenizer.apply_chat_template(
-                chats, tokenize=False, add_generation_prompt=add_generation_prompt
-            )
-        except TemplateError:  # its message may quote the text
-            raise UserError("The model's chat template refused a prompt. Check `data.system` and the roles.") from None
-
-    def _find_end_of_turn(self) -> int:
-        turns = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply"}]
-        ending = self._render([turns], add_generation_prompt=False)[0].rpartition("Reply")[2]
-        added = self._encoder.get_added_tokens_decoder()
-        found = next((i for i in self._encoder.encode(ending).ids if i in added), self.tokenizer.eos_token_id)
-        if found is None:
-            raise UserError(f"model: the chat template of {self.source.base_name} ends a turn with no special token.")
-        return found
-
-    @property
-    def stop_ids(self) -> list[int]:
-        """The end-of-turn token that training teaches, and those at which the base model's `generate` stops."""
-        path = self.source.base / "generation_config.json"
-        own = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else self.source.config.eos_token_id
-        return sorted({self.end_of_turn, *(own if isinstance(own, list) else [own])} - {None})
-
-    def prompt_ids(self, prompts: Iterable[Prompt]) -> list[PromptIds]:
+    def prompt_ids(self, prompts: Iterable[Chat]) -> list[PromptIds]:
         """The ids of the chat template over each prompt, with the generation prompt."""
-        texts = self._render(prompts)
+        return self._prompt_ids(self.render(prompts))
+
+    def _prompt_ids(self, texts: list[str]) -> list[PromptIds]:
         known, common = self._instruction, os.path.commonprefix(texts)  # noqa: RUF071
         if not common.startswith(known.text) or len(common) > 1.1 * len(known.text):
             self._instruction = known = _Instruction(common, self._encoder)
@@ -183,11 +139,15 @@ class ChatTokenizer:
 
     def tokenize(self, examples: Sequence[Example]) -> list[TokenizedExample]:
         """Labels and Spans that stand in several of the answers are tokenised once."""
-        prompts = self.prompt_ids(example.prompt for example in examples)
-        answers = [[self._pieces(text) for text in (example.chosen, *example.rejected)] for example in examples]
-        distinct = dict.fromkeys(piece for own in answers for answer in own for piece in answer)
-        encodings = self._encoder.encode_batch([text for text, _ in distinct])
-        tokens = dict(zip(distinct, map(_PieceTokens.of, distinct, encodings), strict=True))
+        texts, answers = zip(*map(self._texts, examples), strict=True)
+        prompts, tokens = self._prompt_ids(list(texts)), {}
+        waiting = list(dict.fromkeys(piece for own in answers for answer in own for piece in answer))
+        for anchor, start in self._anchors:
+            encodings = self._encoder.encode_batch([anchor + text for text, _ in waiting])
+            for piece, encoding in zip(waiting, encodings, strict=True):
+                if encoding.ids[: len(start)] == start:
+                    tokens[piece] = _PieceTokens.of(piece, encoding, len(start), len(anchor))
+            waiting = [piece for piece in waiting if piece not in tokens]
         tokenized = []
         for example, prompt, own in zip(examples, prompts, answers, strict=True):
             joined = tuple(self._join([tokens[piece] for piece in answer]) for answer in own)
@@ -195,8 +155,15 @@ class ChatTokenizer:
             tokenized.append(TokenizedExample(example.id, *prompt, joined, codes))
         return tokenized
 
-    def _pieces(self, answer: str) -> list[Piece]:
-        return split_answer(answer) if self._splits else [(answer, False)]
+    def _texts(self, example: Example) -> tuple[str, list[list[Piece]]]:
+        """The prompt, and the pieces of each answer."""
+        try:
+            self._check_fields(example)
+            answers = [self.answer_text(answer) for answer in (example.chosen, *example.rejected)]
+            (prompt,) = self.render([example.prompt], example.tools)
+        except TemplateRefusal as refusal:
+            raise TemplateRefusal(f"{example.id}: {refusal}") from None
+        return prompt, [split_answer(answer) if self._splits else [(answer, False)] for answer in answers]
 
     def _join(self, pieces: list[_PieceTokens]) -> Answer:
         ids, roles, _ = zip(*pieces, self._ending, strict=True)

@@ -26,6 +26,7 @@ from pvminer_fast.config.zero import DEEPSPEED_RESULT_KEYS, DeepSpeedSettings
 class Config(Section):
     version: Literal[1] = 1
     model: str
+    base_model: str | None = None
     output_dir: UserPath
     seed: NonNegativeInt = 0
     data: DataConfig

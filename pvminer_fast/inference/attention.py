@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface
 
+from pvminer_fast.models.attention_arguments import check_arguments
+
 NAME = "pvminer_decode"
 _GROWTH = 64  # tokens by which the rows' buffers grow at least
 
@@ -88,9 +90,18 @@ def _attend_in_rows(layer: int, query: Tensor, key: Tensor, value: Tensor, step:
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, step: Step | Memory, **_: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    scaling: float,
+    step: Step | Memory,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """What transformers calls, with [1, heads, tokens, size]. Given a Memory, the tokens are the instruction."""
+    check_arguments(mask, others)
     if isinstance(step, Memory):
         step.instruction[module.layer_idx] = key[0].float().contiguous(), value[0].contiguous()
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))

@@ -13,6 +13,7 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits
 from torch.nn import functional
 
 from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.annotations.example import Example
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.triples import Triple, parse_output, serialise
@@ -20,6 +21,7 @@ from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.errors import UserError
 from pvminer_fast.inference.decoding import Decoder, Row, best_of
 from pvminer_fast.inference.grammar import Choices
+from pvminer_fast.models.chat import QUESTION
 
 log = logging.getLogger(__name__)
 _LOOP = 3  # repeated triples after which a reply is cut off
@@ -44,7 +46,8 @@ class Grammars:
         except ValueError:
             name = chat.source.base_name
             raise UserError(f"model: llguidance cannot read the tokenizer of {name}. Drop --constrained.") from None
-        probe = self.tokens.decode_str(chat.tokenizer.encode("{e\u0301", add_special_tokens=False))
+        (taught,) = chat.tokenize([Example("", (QUESTION,), "{e\u0301")])
+        probe = self.tokens.decode_str(taught.answers[0].ids[:-1].tolist()).rstrip()
         self._opening, self._composes = probe[: probe.find("{") + 1], probe.endswith("\xe9")
 
     def matcher(self, message: Message) -> LLMatcher:

@@ -44,7 +44,7 @@ class Choices(NamedTuple):
         return Triple(code, sub_code, self.text[start : max(stop, start + 1)].strip())
 
     def grammar(self, opening: str = "{") -> str:
-        """`opening` is the first brace as the tokenizer spells it: SentencePiece puts a space before it."""
+        """`opening` is the first brace as training teaches it: some chat templates put a space before it."""
         first, last = _quote(opening + '"results": ['), _quote("]}")
         if not self.labels:
             return f"start: {first} {last}"

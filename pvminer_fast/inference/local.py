@@ -15,6 +15,7 @@ from pvminer_fast.errors import UserError
 from pvminer_fast.files.digests import digest
 from pvminer_fast.models.identity import Identity
 from pvminer_fast.models.source import ModelSource
+from pvminer_fast.models.support import check_supported
 
 if TYPE_CHECKING:
     from pvminer_fast.batching.tokens import PromptIds
@@ -49,7 +50,7 @@ class LocalModel:
         from pvminer_fast.models.merging import load_merged
 
         source, settings = self._source, self.settings
-        source.check_trainable()
+        check_supported(source)
         chat = ChatTokenizer(source)
         grammars = Grammars(chat, prompter.codebook) if settings.constrained else None
         chunks = (map(prompter.chat, messages[start : start + _CHUNK]) for start in range(0, len(messages), _CHUNK))

@@ -5,7 +5,8 @@ ZeRO-3 spends host time on every trainable parameter, and PEFT makes fourteen a 
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,56 +14,40 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from pvminer_fast.config import DEFAULT_ALPHA, DEFAULT_RANK, LoraConfig
-from pvminer_fast.errors import UserError
+from pvminer_fast.config import LoraConfig
+from pvminer_fast.models import peft_files
 from pvminer_fast.models.families import Group
+from pvminer_fast.models.peft_files import ADAPTER_WEIGHTS
 from pvminer_fast.models.shapes import ModelShape
-from pvminer_fast.models.source import ADAPTER_WEIGHTS
-
-_UNSUPPORTED = (
-    "use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "modules_to_save", "layers_to_transform", "lora_bias",
-    "layer_replication", "trainable_token_indices", "target_parameters", "alora_invocation_tokens", "fan_in_fan_out",
-    "arrow_config", "use_bdlora", "kasa_config", "monteclora_config",
-)  # fmt: skip
-_PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "nora", "mica")  # of `init_lora_weights`
+from pvminer_fast.models.source import ModelSource
+from pvminer_fast.models.weights import saved_embeddings
 
 
 @dataclass(frozen=True)
 class AdapterLayout:
-    """The flat tensor holds every group's A for all layers, then every projection's B for all layers."""
+    """The flat tensor holds every group's A for all layers, then every projection's B for all layers.
+
+    Where a layer's projection is no target, its A and B are both 0. Each then has no gradient, and stays 0.
+    """
 
     shape: ModelShape
     rank: int
     alpha: float
-    projections: tuple[str, ...]
+    targets: frozenset[tuple[int, str]] = field(repr=False)  # layers and projections
     rslora: bool = False
 
     @classmethod
     def resolve(cls, shape: ModelShape, lora: LoraConfig | None, saved: Mapping[str, Any] | None) -> Self | None:
         """From the config's `lora`, and the `adapter_config.json` of the adapter that is trained further, if any."""
-        if saved is None:
-            return (
-                cls(shape, lora.rank or DEFAULT_RANK, lora.alpha or DEFAULT_ALPHA, shape.family.projections)
-                if lora
-                else None
-            )
-        if lora is None:
-            raise UserError("lora: null contradicts `model`, which is an adapter. Merge it with `pvminer-fast export`.")
-        targets = saved.get("target_modules")
-        if not isinstance(targets, list):
-            raise UserError("model: the adapter's `target_modules` must be a list. Merge it with PEFT and train that.")
-        used = [key for key in _UNSUPPORTED if saved.get(key)]
-        used += [key for key, plain in (("peft_type", "LORA"), ("bias", "none")) if saved.get(key, plain) != plain]
-        if str(saved.get("init_lora_weights", True)).lower() not in _PLAIN_STARTS:
-            used.append("init_lora_weights")  # the others also change the base weights
-        if used:
-            raise UserError(f"model: the adapter's `{used[0]}` is not supported. Merge it with PEFT and train that.")
-        for key, given, own in (("rank", lora.rank, saved["r"]), ("alpha", lora.alpha, saved["lora_alpha"])):
-            if given not in (None, own):
-                raise UserError(f"lora.{key} is {given:g}, but the adapter in `model` has {own:g}. Remove the key.")
-        endings = {target.rpartition(".")[2] for target in targets}
-        projections = tuple(name for name in shape.family.projections if name.rpartition(".")[2] in endings)
-        return cls(shape, saved["r"], saved["lora_alpha"], projections, bool(saved.get("use_rslora")))
+        if (size := peft_files.rank_and_alpha(lora, saved)) is None:
+            return None
+        options = saved or {"target_modules": "all-linear"}
+        return cls(shape, *size, peft_files.targets(options, shape), bool(options.get("use_rslora")))
+
+    @cached_property
+    def projections(self) -> tuple[str, ...]:
+        adapted = {name for _, name in self.targets}
+        return tuple(name for name in self.shape.family.projections if name in adapted)
 
     @property
     def scale(self) -> float:
@@ -97,9 +82,10 @@ class AdapterLayout:
         views = {}
         for group, a_stack in stacked.items():
             for name, a in zip(group, a_stack.chunk(len(group), dim=1), strict=True):
-                for layer in range(self.shape.layers):
-                    prefix = f"base_model.model.{self.shape.family.path(layer, name)}"
-                    views[f"{prefix}.lora_A.weight"], views[f"{prefix}.lora_B.weight"] = a[layer], bs[name][layer]
+                for layer in (layer for layer in range(self.shape.layers) if (layer, name) in self.targets):
+                    views.update(
+                        zip(peft_files.lora_names(self.shape, layer, name), (a[layer], bs[name][layer]), strict=True)
+                    )
         return views
 
     def initial(self, seed: int) -> Tensor:
@@ -110,30 +96,27 @@ class AdapterLayout:
         return flat
 
     def flatten(self, state: Mapping[str, Tensor]) -> Tensor:
-        flat = torch.empty(self.size)
-        views = self.named(flat)
-        for name in sorted(views.keys() | state.keys()):
-            if name not in views or name not in state or state[name].shape != views[name].shape:
-                raise UserError(f"model: the adapter's weight {name} does not fit LoRA on this base model.")
-            views[name].copy_(state[name].detach())
+        flat = torch.zeros(self.size)
+        for name, view in self.named(flat).items():
+            view.copy_(state[name].detach())
         return flat
 
     def load(self, folder: Path) -> Tensor:
-        if not (folder / ADAPTER_WEIGHTS).exists():
-            raise UserError(f"model: {folder} has no {ADAPTER_WEIGHTS}. Save the adapter again with PEFT.")
         return self.flatten(load_file(folder / ADAPTER_WEIGHTS))
 
-    def save(self, flat: Tensor, folder: Path, base_name: str) -> None:
+    def save(self, flat: Tensor, folder: Path, source: ModelSource) -> None:
+        """`source` is what was trained further. Its targets and whole embeddings, if it has any, are kept."""
         import peft
 
+        earlier = source.adapter_config or {"target_modules": [name.rpartition(".")[2] for name in self.projections]}
         peft.LoraConfig(
             task_type="CAUSAL_LM",
-            base_model_name_or_path=base_name,
+            base_model_name_or_path=source.base_name,
             r=self.rank,
             lora_alpha=int(self.alpha) if self.alpha == int(self.alpha) else self.alpha,
             use_rslora=self.rslora,
-            target_modules=[name.rpartition(".")[2] for name in self.projections],
             inference_mode=True,
+            **{key: earlier[key] for key in peft_files.KEPT_OPTIONS if earlier.get(key) is not None},
         ).save_pretrained(str(folder))
-        state = {name: view.clone() for name, view in self.named(flat.cpu()).items()}
+        state = {name: view.clone() for name, view in (self.named(flat.cpu()) | saved_embeddings(source)).items()}
         save_file(state, folder / ADAPTER_WEIGHTS, {"format": "pt"})

@@ -13,6 +13,7 @@ class Family:
 
     decoder: str = "model"
     embedding: str = "model.embed_tokens"
+    norm: str = "model.norm"  # the last
     head: str = "lm_head"  # a plain product: nothing scales or caps the logits
     attention: str = "self_attn"
     attention_in: Group = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")

@@ -7,8 +7,11 @@ from typing import Self
 
 import xxhash
 
+from pvminer_fast.errors import UserError
 from pvminer_fast.files.digests import digest, file_digest, remembered_digests
-from pvminer_fast.models.source import ADAPTER_WEIGHTS, ModelSource
+from pvminer_fast.models.peft_files import ADAPTER_WEIGHTS
+from pvminer_fast.models.record import RECORD_FILE
+from pvminer_fast.models.source import NAME_THE_BASE, ModelSource
 
 _SMALL_FILES = ("config.json", "generation_config.json", "adapter_*", "tokenizer*", "chat_template*")
 
@@ -20,8 +23,22 @@ class Identity:
 
     @classmethod
     def of(cls, source: ModelSource, read: Callable[[Sequence[Path]], list[str]] = remembered_digests) -> Self:
-        """The weights can be 140 GB, so a caller that has a quicker way to their digests gives it as `read`."""
-        return cls(source, read(source.fetch_weights()))
+        """Refuses an adapter on other weights than it was trained on.
+
+        The weights can be 140 GB, so a caller that has a quicker way to their digests gives it as `read`.
+        """
+        identity = cls(source, read(source.fetch_weights()))
+        if source.adapter and source.record and source.record.base not in (None, identity.base):
+            raise UserError(
+                f"model: {source.adapter} was trained on other weights than those of {source.base_name}. "
+                f"{NAME_THE_BASE} If they are the same weights saved anew, set `base` to null in its {RECORD_FILE}."
+            )
+        return identity
+
+    @property
+    def base(self) -> str:
+        """Of the base's weights alone."""
+        return digest(self.shards)
 
     @property
     def logprobs(self) -> str:

@@ -9,9 +9,11 @@ from torch import Tensor
 from pvminer_fast.config import LoraConfig
 from pvminer_fast.errors import UserError
 from pvminer_fast.models.adapter import AdapterLayout
+from pvminer_fast.models.peft_files import PREFIX
 from pvminer_fast.models.precision import choose_dtype
 from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.models.source import ModelSource
+from pvminer_fast.models.weights import load_base
 
 _ONE_GPU_SHARE = 0.6  # of its free memory for weights; the rest is for keys and values
 
@@ -26,7 +28,7 @@ def adapter_merger(source: ModelSource) -> Callable[[str, Tensor], Tensor]:
     tensors = layout.named(layout.load(source.adapter))
 
     def merge(name: str, weight: Tensor) -> Tensor:
-        keys = [f"base_model.model.{name.removesuffix('.weight')}.lora_{side}.weight" for side in "BA"]
+        keys = [f"{PREFIX}{name.removesuffix('.weight')}.lora_{side}.weight" for side in "BA"]
         if keys[0] not in tensors:
             return weight
         return torch.addmm(weight.float(), *(tensors[key].to(weight.device) for key in keys), alpha=layout.scale)
@@ -41,7 +43,7 @@ def load_merged(source: ModelSource, precision: str) -> Any:
     stored = sum(path.stat().st_size for path in source.fetch_weights())
     needed = stored * dtype.itemsize / (source.config.dtype or torch.bfloat16).itemsize
     spread = torch.cuda.device_count() > 1 and needed > _ONE_GPU_SHARE * torch.cuda.mem_get_info()[0]
-    model = source.load(dtype, "balanced" if spread else {"": device})
+    model = load_base(source, dtype, "balanced" if spread else {"": device})
     for name, weight in model.named_parameters():
         if weight.is_meta:
             raise UserError(f"model: {source.base_name} does not fit in these GPUs. Use more, or --endpoint.")

@@ -1,4 +1,4 @@
-"""The files that `model` names: finding and loading them, and refusing what we cannot train exactly."""
+"""Finding the files that `model` names. Nothing here imports torch."""
 
 import json
 from dataclasses import dataclass
@@ -10,9 +10,11 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import tqdm
 
 from pvminer_fast.errors import UserError
-from pvminer_fast.models.families import family_of
+from pvminer_fast.models.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, embedding_settings
+from pvminer_fast.models.record import EXPORT_FILE, ModelRecord
 
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
+WEIGHTS = "model*.safetensors"
+NAME_THE_BASE = "Name its base with --base, or with `base_model` in a config."
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 
 
@@ -26,18 +28,17 @@ class _LateBar(tqdm):
         return self.format_dict["elapsed"] > self.delay and super().display(*arguments, **keywords)
 
 
-def _folder(name: str, patterns: list[str]) -> Path:
+def _folder(name: str, patterns: list[str], revision: str | None = None) -> Path:
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser().resolve()
-    return _download(name, *patterns)
+    return _download(name, revision, *patterns)
 
 
 @cache
-def _download(name: str, *patterns: str) -> Path:
+def _download(name: str, revision: str | None, *patterns: str) -> Path:
+    wanted: dict[str, Any] = {"revision": revision, "allow_patterns": list(patterns), "ignore_patterns": ["*/*"]}
     try:
-        return Path(
-            snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"], tqdm_class=_LateBar)
-        )
+        return Path(snapshot_download(name, tqdm_class=_LateBar, **wanted))
     except (OSError, ValueError) as error:
         raise UserError(
             f"model: `{name}` is not a folder, and the Hugging Face Hub did not give it ({type(error).__name__}). "
@@ -45,10 +46,10 @@ def _download(name: str, *patterns: str) -> Path:
         ) from None
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
+        return {**json.loads(path.read_bytes())}
+    except (OSError, ValueError, TypeError):
         raise UserError(f"model: {path} is missing or damaged. Give a transformers model or a PEFT adapter.") from None
 
 
@@ -62,22 +63,46 @@ class ModelSource:
     adapter_config: dict[str, Any] | None
 
     @classmethod
-    def resolve(cls, model: str) -> Self:
+    def resolve(cls, model: str, base: str | None = None) -> Self:
+        """`base` says where an adapter's base is now, in place of the name that the adapter holds."""
         folder, adapter, adapter_config = _folder(model, [*_SMALL_FILES, ADAPTER_WEIGHTS]), None, None
-        if (folder / "adapter_config.json").exists():
-            adapter, adapter_config = folder, _read_json(folder / "adapter_config.json")
-            model = str(adapter_config.get("base_model_name_or_path"))
-            folder = _folder(model, _SMALL_FILES)
-        _read_json(folder / "config.json")
+        if (folder / ADAPTER_CONFIG).exists():
+            adapter, adapter_config = folder, read_json(folder / ADAPTER_CONFIG)
+            model = base or str(adapter_config.get("base_model_name_or_path"))
+            try:
+                folder = _folder(model, _SMALL_FILES, adapter_config.get("revision"))
+            except UserError as error:
+                raise error if base else UserError(f"{error} It is the base of {adapter}. {NAME_THE_BASE}") from None
+        elif base:
+            raise UserError(f"--base and `base_model` are for an adapter, and {model} is a whole model. Leave it out.")
+        read_json(folder / "config.json")
         return cls(str(folder) if Path(model).expanduser().is_dir() else model, folder, adapter, adapter_config)
 
     @cached_property
+    def record(self) -> ModelRecord | None:
+        return ModelRecord.read(self.adapter or self.base)
+
+    @property
+    def is_tuned(self) -> bool:
+        return bool(self.adapter or self.record or (self.base / EXPORT_FILE).exists())
+
+    @cached_property
+    def changed_settings(self) -> dict[str, Any]:
+        """Of `config.json`, by an adapter that brings its own embeddings."""
+        return embedding_settings(self.adapter, self.adapter_config or {}) if self.adapter else {}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The model's `config.json`."""
+        return read_json(self.base / "config.json") | self.changed_settings
+
+    @cached_property
     def config(self) -> Any:
-        """The base model's transformers config."""
+        """The same as a transformers config."""
         from transformers import AutoConfig
 
         try:
-            return AutoConfig.from_pretrained(self.base, trust_remote_code=False)
+            return AutoConfig.from_pretrained(self.base, trust_remote_code=False, **self.changed_settings)
         except ValueError:
             raise UserError(f"model: transformers does not know the architecture in {self.base}.") from None
 
@@ -87,49 +112,21 @@ class ModelSource:
 
     @property
     def window(self) -> int | None:
-        """The sliding window, if a layer has one. Within it, attention is the ordinary causal kind."""
-        sliding = "sliding_attention" in (getattr(self.config, "layer_types", None) or ["sliding_attention"])
-        return getattr(self.config, "sliding_window", None) if sliding else None
+        return sliding_window(self.config)
 
     @property
     def context_length(self) -> int:
         return min(filter(None, [self.config.max_position_embeddings, self.window]))
 
-    def load(self, dtype: Any, device_map: Any) -> Any:
-        """The base model, without the adapter."""
-        import transformers
-
-        self.fetch_weights()
-        transformers.logging.disable_progress_bar()
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            self.base,
-            dtype=dtype,
-            device_map=device_map,
-            attn_implementation="sdpa",  # config.json could name a kernel on the Hub, which would be fetched and run
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        if missing := sorted(report["missing_keys"]):  # transformers has filled them with random numbers
-            raise UserError(f"model: {self.base_name} lacks {len(missing)} weights, such as {missing[0]}.")
-        return model
-
     def fetch_weights(self) -> list[Path]:
         """The base model's weight files, downloaded if need be."""
-        found = sorted(_folder(self.base_name, [*_SMALL_FILES, "model*.safetensors"]).glob("model*.safetensors"))
-        if not found:
-            raise UserError(f"model: {self.base_name} has no model*.safetensors. Save it with `save_pretrained`.")
+        revision = (self.adapter_config or {}).get("revision")
+        if not (found := sorted(_folder(self.base_name, [*_SMALL_FILES, WEIGHTS], revision).glob(WEIGHTS))):
+            raise UserError(f"model: {self.base_name} has no {WEIGHTS}. Save it with `save_pretrained`.")
         return found
 
-    def check_trainable(self) -> None:
-        config = self.config
-        family = family_of(config.model_type)
-        unsupported = {
-            f"the `{config.hidden_act}` activation": config.hidden_act != family.activation,
-            "`mlp_bias`": getattr(config, "mlp_bias", False),
-            "quantised weights": getattr(config, "quantization_config", None),
-            "RoPE that changes with the batch's length": config.rope_parameters["rope_type"] in ("dynamic", "longrope"),
-        }
-        for feature, present in unsupported.items():
-            if present:
-                raise UserError(f"model: {self.base_name} uses {feature}, which is not supported. Use another model.")
+
+def sliding_window(config: Any) -> int | None:
+    """Of a transformers config, if a layer has one. Within it, attention is the ordinary causal kind."""
+    sliding = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    return getattr(config, "sliding_window", None) if sliding else None

@@ -6,15 +6,26 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from pvminer_fast.models.attention_arguments import check_arguments
 from pvminer_kernels import TreeLayout, tree_attention
 
 NAME = "prefix_tree"
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, attend: Any, **_: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    scaling: float,
+    attend: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
-    tensors = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    check_arguments(mask, others)
+    # Under autocast, RoPE leaves queries and keys in fp32.
+    tensors = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     return attend(*tensors, scale=scaling).unsqueeze(0), None
 
 

@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import combinations
-from pathlib import Path
 from statistics import median_low
 from typing import Self
 
@@ -12,14 +11,14 @@ from pydantic import BaseModel
 
 from pvminer_fast.annotations.blocks import in_blocks
 from pvminer_fast.annotations.codebook import Codebook
-from pvminer_fast.annotations.examples import holds_pairs, read_examples
-from pvminer_fast.annotations.messages import Message, read_messages
+from pvminer_fast.annotations.example import Example, content_of
+from pvminer_fast.annotations.examples import MessageFile, read_examples
+from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.near_copies import families
-from pvminer_fast.annotations.tables import read_rows
 from pvminer_fast.annotations.triples import NO_SUB_CODE, Triple, parse_output
-from pvminer_fast.batching.dataset import load_examples
+from pvminer_fast.batching.dataset import prepare_examples, training_tokenizer
 from pvminer_fast.batching.steps import token_saving
-from pvminer_fast.batching.tokens import ChatTokenizer, TokenizedExample
+from pvminer_fast.batching.tokens import TokenizedExample
 from pvminer_fast.config import Config
 from pvminer_fast.pipeline.records import Record
 
@@ -58,20 +57,14 @@ def check(config: Config, ranks: int = 1) -> Findings:
     """Read and tokenise the data as training would. What would stop training raises the same UserError here."""
     codebook = Codebook.load(config.data.codebook)
     paths = {name: path for name in ("train", "validation", "test") if (path := getattr(config.data, name))}
-    of_pairs = {name for name, path in paths.items() if holds_pairs(next(read_rows(path)))}
-    messages = {
-        name: _read_pairs(path, config)
-        if name in of_pairs
-        else read_messages(path, codebook, group_by=config.data.group_by)
-        for name, path in paths.items()
-    }
-    annotated = {name: own for name, own in messages.items() if name not in of_pairs}
-    tokenizer = ChatTokenizer.load(config.model)
-    tokenizer.source.check_trainable()
-    examples = {name: load_examples(path, config, tokenizer) for name, path in paths.items()}
+    files = {name: read_examples(path, config, config.data.group_by) for name, path in paths.items()}
+    annotated = {name: file.messages for name, file in files.items() if isinstance(file, MessageFile)}
+    messages = {name: annotated.get(name) or list(map(_as_message, file)) for name, file in files.items()}
+    tokenizer = training_tokenizer(config, files["train"])
+    examples = {name: prepare_examples(files[name], config, tokenizer, str(path)) for name, path in paths.items()}
     splits = {name: _describe(messages[name], examples[name], codebook) for name in paths}
     saving = token_saving(examples["train"], config, ranks)
-    is_chat = "train" in of_pairs and not any(message.triples for message in messages["train"])
+    is_chat = "train" not in annotated and not any(message.triples for message in messages["train"])
     return Findings(
         splits=splits,
         ranks=ranks,
@@ -88,11 +81,9 @@ def check(config: Config, ranks: int = 1) -> Findings:
     )
 
 
-def _read_pairs(path: Path, config: Config) -> list[Message]:
-    return [
-        Message(one.id, "", parse_output(one.chosen).triples, None, in_blocks(one.prompt[-1]["content"]), place=one.id)
-        for one in read_examples(path, config)
-    ]
+def _as_message(example: Example) -> Message:
+    triples, query = parse_output(content_of(example.chosen)).triples, in_blocks(content_of(example.prompt[-1]))
+    return Message(example.id, "", triples, None, query, place=example.id)
 
 
 def _describe(messages: list[Message], examples: list[TokenizedExample], codebook: Codebook) -> SplitFindings:

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from pvminer_fast.batching.steps import Examples
-from pvminer_fast.config import DEFAULT_RANK, Config, load_config
-from pvminer_fast.config.yaml_text import parse_yaml
+from pvminer_fast.config import Config, load_config
 from pvminer_fast.errors import UserError
+from pvminer_fast.models.peft_files import rank_and_alpha
 from pvminer_fast.models.shapes import HUB_NAMES, MODELS, ModelShape
-from pvminer_fast.models.source import ModelSource
+from pvminer_fast.models.source import ModelSource, read_json
+from pvminer_fast.models.support import check_settings, check_supported
 from pvminer_fast.planning.hardware import look_up
 from pvminer_fast.planning.workloads import WORKLOADS, make_examples
 
@@ -36,22 +38,17 @@ class Job:
         return replace(self, config=self.config.model_copy(update={"training": training}), examples_per_gpu=None)
 
 
-def _read_shape(path: Path) -> ModelShape:
-    values = parse_yaml(path.read_bytes().replace(b"\t", b" "), path)
-    return ModelShape.from_config(values if isinstance(values, dict) else {})
-
-
-def find_model(name: str) -> tuple[str, ModelShape, int | None]:
-    """What to call it in a config, its shape, and its rank if it is an adapter. The paper's four need no files."""
+def find_model(name: str, base: str | None) -> tuple[str, ModelShape, dict[str, Any] | None]:
+    """What to call it in a config, its shape, and its options if it is an adapter. The paper's four need no files."""
     path = Path(name).expanduser()
     if path.is_file():
-        return str(path.parent), _read_shape(path), None
+        return str(path.parent), check_settings(read_json(path)), None
     if not path.is_dir() and (name.lower() in _NAMES or "/" not in name):
         known = _NAMES.get(name.lower(), name)
         shape = look_up(MODELS, known, "--model (or give a model's folder, config.json or hub name)")
         return HUB_NAMES[known], shape, None
-    source = ModelSource.resolve(name)
-    return name, _read_shape(source.base / "config.json"), (source.adapter_config or {}).get("r")
+    source = ModelSource.resolve(name, base)
+    return name, check_supported(source), source.adapter_config
 
 
 def describe_job(
@@ -72,15 +69,16 @@ def describe_job(
             examples_per_gpu = examples_per_gpu or generated.examples
     else:
         raise UserError(f"Give --model, such as {next(iter(MODELS))}, or --config.")
-    name, shape, adapter_rank = find_model(model or config.model)
+    name, shape, adapter_config = find_model(model or config.model, config.base_model)
     config = config.model_copy(update={"model": name})
-    rank = (adapter_rank or config.lora.rank or DEFAULT_RANK) if config.lora else None
+    rank, _ = rank_and_alpha(config.lora, adapter_config) or (None, None)
     if workload:
         examples = make_examples(look_up(WORKLOADS, workload, "--workload"), shape.vocabulary, SAMPLE)
         return Job(config, shape, rank, examples, example_count, f"the `{workload}` workload", examples_per_gpu)
 
-    from pvminer_fast.batching.dataset import load_examples
-    from pvminer_fast.batching.tokens import ChatTokenizer
+    from pvminer_fast.annotations.examples import read_examples
+    from pvminer_fast.batching.dataset import prepare_examples, training_tokenizer
 
-    examples = load_examples(config.data.train, config, ChatTokenizer.load(name))
+    file = read_examples(config.data.train, config)
+    examples = prepare_examples(file, config, training_tokenizer(config, file), str(config.data.train))
     return Job(config, shape, rank, examples, len(examples), str(config.data.train), examples_per_gpu)

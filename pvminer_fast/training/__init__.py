@@ -15,14 +15,13 @@ def train(config: Config) -> Path:
     # The slow imports wait, so that a mistake in the data is reported first.
     from pvminer_fast.annotations.examples import read_examples
 
-    paths = config.data.train, config.data.validation
-    rows = [read_examples(path, config) if path else None for path in paths]
+    data = config.data
+    paths, train_file = (data.train, data.validation), read_examples(data.train, config)
+    rows = train_file, read_examples(data.validation, config) if data.validation else None
 
-    from pvminer_fast.batching.dataset import prepare_examples
-    from pvminer_fast.batching.tokens import ChatTokenizer
+    from pvminer_fast.batching.dataset import prepare_examples, training_tokenizer
 
-    tokenizer = ChatTokenizer.load(config.model)
-    tokenizer.source.check_trainable()
+    tokenizer = training_tokenizer(config, train_file)
     examples, validation = (
         [] if own is None else prepare_examples(own, config, tokenizer, str(path))
         for path, own in zip(paths, rows, strict=True)

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from pvminer_fast.models.source import ModelSource
+from pvminer_fast.models.weights import load_base
 from pvminer_fast.training.engine import deepspeed_config
 from pvminer_fast.training.job_setup import Setup
 
@@ -25,7 +26,7 @@ def _placement(setup: Setup) -> Iterator[None]:
 
 def load_model(source: ModelSource, setup: Setup) -> Any:
     with _placement(setup):
-        return source.load(setup.dtype, None if setup.shards_weights else {"": setup.device})
+        return load_base(source, setup.dtype, None if setup.shards_weights else {"": setup.device})
 
 
 def random_model(model_config: Any, setup: Setup) -> Any:

@@ -1,12 +1,12 @@
 """Saving the trained adapter or model."""
 
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import save_torch_state_dict
 
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.files.storage import atomic
+from pvminer_fast.models.portable import write_settings
 from pvminer_fast.training import ranks
 from pvminer_fast.training.trainer import Trainer
 
@@ -22,17 +22,11 @@ def save_output(trainer: Trainer, folder: Path, tokenizer: ChatTokenizer) -> Non
     def write() -> None:
         with atomic(folder) as partial:
             if layout:
-                layout.save(state["adapter"], partial, tokenizer.source.base_name)
+                layout.save(state["adapter"], partial, tokenizer.source)
+                tokenizer.tokenizer.save_pretrained(partial)
             else:
-                _save_model(trainer.model, state, partial, tokenizer.stop_ids)
-            tokenizer.tokenizer.save_pretrained(partial)
+                partial.mkdir()  # not `save_pretrained`, which would wait for the other ranks
+                save_torch_state_dict(state, partial, metadata={"format": "pt"})
+                write_settings(partial, tokenizer, trainer.setup.dtype)
 
     ranks.on_first(write)
-
-
-def _save_model(model: Any, state: dict[str, Any], folder: Path, stop_ids: list[int]) -> None:
-    """Not `save_pretrained`, which would wait for the other ranks."""
-    model.config.save_pretrained(folder)
-    model.generation_config.eos_token_id = stop_ids
-    model.generation_config.to_json_file(folder / "generation_config.json")
-    save_torch_state_dict(state, folder, metadata={"format": "pt"})

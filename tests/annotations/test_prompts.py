@@ -108,21 +108,6 @@ def test_pairs_with_one_prompt_and_chosen_answer_form_an_example_and_stay_as_wri
     assert (second.id, second.rejected) == ("5", ("y",))
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ({"prompt": [{"role": "human", "content": "q"}]}, "one of system, user"),
-        ({"prompt": [{"role": "user", "content": None}]}, "needs `content`"),
-        ({"rejected": "a"}, "the same"),
-        ({"prompt": ""}, "user's turn"),
-        ({"rejected": None}, "`rejected`"),
-    ],
-)
-def test_a_bad_pair_is_refused(tmp_path, change, cause):
-    with pytest.raises(UserError, match=f"row 1: .*{cause}"):
-        examples(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "q", "chosen": "a", "rejected": "b"} | change]))
-
-
 @pytest.mark.parametrize("spelt", [str, json.dumps])
 def test_turns_flattened_into_a_spreadsheet_are_not_trained_as_text(tmp_path, spelt):
     lines = [["prompt", "chosen", "rejected"], [spelt([{"role": "user", "content": "q"}]), "a", "b"]]

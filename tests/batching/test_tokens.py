@@ -30,6 +30,11 @@ def user(text):
     return ({"role": "user", "content": text},)
 
 
+def as_rendered(chat, text):
+    """Of the three templates, Llama's trims an answer."""
+    return text.strip() if "| trim" in chat.tokenizer.chat_template else text
+
+
 def whole_ids(chat, prompt):
     return chat.tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, return_dict=False)
 
@@ -53,7 +58,7 @@ def test_an_answer_never_merges_with_its_prompt(chat, text):
     [example] = chat.tokenize([Example("1", user("Hello"), text)])
     assert example.prompt.tolist() == whole_ids(chat, user("Hello"))
     *ids, last = example.answers[0].ids.tolist()
-    assert chat.tokenizer.decode(ids) == text
+    assert chat.tokenizer.decode(ids) == as_rendered(chat, text)
     assert chat.tokenizer.decode(last) in ("<|im_end|>", "<|eot_id|>")
 
 
@@ -107,7 +112,7 @@ def test_values_are_found_by_position_in_any_json(triples, indent, ensure_ascii)
 
 def assert_as_if_tokenised_whole(chat, texts):
     [example] = chat.tokenize([Example("1", user("Hi"), texts[0], tuple(texts[1:]))])
-    for text, (ids, roles) in zip(texts, example.answers, strict=True):
+    for text, (ids, roles) in zip((as_rendered(chat, text) for text in texts), example.answers, strict=True):
         whole = chat.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         assert ids.tolist() == [*whole["input_ids"], chat.end_of_turn]
         values = find_values(text)

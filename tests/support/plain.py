@@ -29,7 +29,10 @@ class Plain:
         self.model, self.objective = model, objective
         self.frozen = copy.deepcopy(model).requires_grad_(False)
         counts = Counter(code for example in examples for code in example.codes or ["no annotation"])
-        raw = [max(1 / counts[code] for code in example.codes or ["no annotation"]) for example in examples]
+        of_count = {"inverse_frequency": lambda n: 1 / n, "effective_number": lambda n: 0.01 / (1 - 0.99**n)}
+        of_count = of_count.get(objective.class_weights, lambda n: 1)
+        raw = [max(of_count(counts[code]) for code in example.codes or ["no annotation"]) for example in examples]
+        raw = [value**objective.class_weight_power for value in raw]
         weights = [min(3, value * len(raw) / sum(raw)) for value in raw]
         self.class_weights = dict(zip(examples, weights, strict=True))
 
@@ -65,18 +68,26 @@ class Plain:
             "cal_dpo": -logsigmoid(c - j) + (c - 1 / (2 * beta)) ** 2 + (j + 1 / (2 * beta)) ** 2,
             "dpop": -logsigmoid(0.3 * (c - j - 50 * max(0, -c))),
         }[objective.name]
-        if objective.name != "pvminer":
-            return preference
+        return self.class_weights[example] * (preference + objective.gate_weight * self._gate(chosen, logprobs))
+
+    def _gate(self, chosen, logprobs):
+        objective = self.objective
         gates = (logprobs < math.log(objective.threshold)) * self._weights(chosen.roles, objective.gate_scaffold)
-        gate = (gates * -logprobs).sum() / max(1, gates.sum())
-        return self.class_weights[example] * (preference + objective.gate_weight * gate)
+        return (gates * -logprobs).sum() / max(1, gates.sum())
+
+    def sft_loss(self, example):
+        """Summed over the answer's tokens, each of which carries the answer's gate."""
+        objective, chosen = self.objective, example.answers[0]
+        logprobs = answer_logprobs(self.model, example.prompt, chosen.ids)
+        each = -self._weights(chosen.roles, objective.weights.scaffold) * logprobs
+        return self.class_weights[example] * (each + objective.gate_weight * self._gate(chosen, logprobs)).sum()
 
     def backward(self, examples):
         """Leave the step's gradient in the model, and return its loss."""
         self.model.zero_grad()
         if self.objective.name == "sft":
             count = sum(len(example.answers[0].ids) for example in examples)
-            losses = (-answer_logprobs(self.model, each.prompt, each.answers[0].ids).sum() for each in examples)
+            losses = map(self.sft_loss, examples)
         else:
             count = sum(len(example.answers) - 1 for example in examples)
             losses = (self.pair_loss(example, rejected) for example in examples for rejected in example.answers[1:])

@@ -55,8 +55,8 @@ def tiny_tokenizer(family):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **settings)
 
 
-def save_tiny_model(folder, family, **changes):
-    tokenizer = tiny_tokenizer(family)
+def tiny_model(family, tokenizer=None, **changes):
+    tokenizer = tokenizer or tiny_tokenizer(family)
     settings = {
         "vocab_size": len(tokenizer) + 3,
         "hidden_size": 32,
@@ -75,6 +75,11 @@ def save_tiny_model(folder, family, **changes):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
         for name, parameter in model.named_parameters():  # far enough from the defaults for every weight to matter
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
-    model.save_pretrained(folder)
+    return model
+
+
+def save_tiny_model(folder, family, tokenizer=None, **changes):
+    tokenizer = tokenizer or tiny_tokenizer(family)
+    tiny_model(family, tokenizer, **changes).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

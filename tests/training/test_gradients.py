@@ -82,6 +82,24 @@ def test_objectives(one_rank, sft_adapter, objective):
         assert result["losses"][1] != pytest.approx(math.log(2), abs=1e-2)
 
 
+@pytest.mark.parametrize(("name", "options"), [
+    ("sft", {"gate_weight": 0.7, "gate_scaffold": 0.3}),
+    ("sft", {"class_weights": "inverse_frequency", "weights": {"code": 2, "scaffold": 0.5}}),
+    *((name, {"gate_weight": 0.7}) for name in ("dpo", "ipo", "simpo", "cal_dpo", "dpop")),
+    *((name, {"class_weights": "inverse_frequency"}) for name in ("dpo", "simpo", "dpop")),
+    *((name, {"class_weights": "effective_number", "class_weight_power": 0.5}) for name in ("ipo", "cal_dpo")),
+], ids=str)  # fmt: skip
+def test_a_baseline_takes_the_gate_and_class_weights_only_when_asked(one_rank, sft_adapter, name, options):
+    settings = {"model": str(sft_adapter), "training": {"max_steps": 1}}
+    result = lockstep.compare(settings | {"objective": {"name": name, **options}})
+    assert_exact(result)
+    assert 0 < result["gate_shares"][0] < 1
+    trainer, plain = lockstep.start(settings | {"objective": {"name": name}})
+    assert (plain.objective.gate_weight, set(plain.class_weights.values())) == (0, {1})
+    assert result["losses"][0] != pytest.approx(plain.backward(next(trainer.steps()).examples), rel=1e-3)
+    trainer.engine.close()
+
+
 @pytest.mark.parametrize("family", ["qwen3", "mistral"])
 def test_other_architectures(one_rank, tmp_path, family):
     assert_exact(lockstep.compare({"model": str(save_tiny_model(tmp_path, family)), "training": {"max_steps": 2}}))
