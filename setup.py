@@ -33,6 +33,7 @@ setup(
         "psutil>=6",
         "pydantic>=2.11",
         "pyyaml>=6",
+        "regex>=2024.11",
         "rich>=13",
         "safetensors>=0.6",
         "scipy>=1.13",

@@ -1,14 +1,13 @@
 """How sure the model was of each triple: the probability of its Code, Sub-code and Span tokens together."""
 
-import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import compress
 
 from tokenizers import Tokenizer
 
-from pvminer_fast.annotations.triples import NO_SUB_CODE, Triple, parse_output
-from pvminer_fast.batching.roles import Role, Value, find_values, token_roles
+from pvminer_fast.annotations.triples import Triple, parse_output, value_places
+from pvminer_fast.batching.roles import Role, token_roles
 
 Offsets = list[tuple[int, int]]
 
@@ -30,25 +29,9 @@ def spell(tokenizer: Tokenizer, tokens: Sequence[int]) -> tuple[str, Offsets]:
 
 
 def confidences(text: str, offsets: Offsets, logprobs: Sequence[float]) -> dict[Triple, float]:
-    """Of each whole triple in a reply, in order, where it first stands."""
+    """Of each triple that `parse_output` keeps, in order, where it first stands in the answer."""
     found: dict[Triple, float] = {}
-    for values in _by_triple(find_values(text)):
-        try:
-            fields = {role: json.loads(text[start - 1 : stop + 1]) for role, start, stop in values}
-        except ValueError:  # a bad escape, or a string that was cut off
-            continue
-        triple = Triple(fields.get(Role.CODE, ""), fields.get(Role.SUB_CODE, NO_SUB_CODE), fields.get(Role.SPAN, ""))
-        found.setdefault(triple, math.exp(sum(compress(logprobs, token_roles(values, offsets)))))
+    for triple, places in value_places(text):
+        in_a_value = token_roles([(Role.SPAN, *place) for place in sorted(places)], offsets)
+        found.setdefault(triple, math.exp(sum(compress(logprobs, in_a_value))))
     return {triple: found[triple] for triple in parse_output(text).triples if triple in found}
-
-
-def _by_triple(values: Sequence[Value]) -> Iterator[list[Value]]:
-    """A role that comes again starts the next triple."""
-    group: list[Value] = []
-    for value in values:
-        if any(value[0] is role for role, _, _ in group):
-            yield group
-            group = []
-        group.append(value)
-    if group:
-        yield group

@@ -65,3 +65,64 @@ def test_a_span_is_found_after_letters_that_change_length_with_their_case():
 
 def test_the_verbatim_place_wins_and_an_absent_span_has_none():
     assert [locate(span, "Pain, pain") for span in ("pain", "ache", " ")] == [(6, 10), None, None]
+
+
+KEPT, DRAFT = Triple("A", "b", "kept"), Triple("A", "b", "draft")
+
+
+@pytest.mark.parametrize("opening", ["<think>\n", ""])
+def test_only_what_follows_the_thinking_counts(opening):
+    thought = f"{opening}Perhaps {serialise([DRAFT])}, or not.\n</think>\n\n"
+    assert parse_output(thought + serialise([KEPT])) == ((KEPT,), True)
+    assert parse_output(thought + serialise([])) == ((), True)
+    assert parse_output(thought + serialise([KEPT, DRAFT])[:-5]) == ((KEPT,), False)
+
+
+def test_thinking_that_was_cut_off_gives_nothing():
+    assert parse_output(f"<think>{serialise([DRAFT])}") == ((), False)
+
+
+@pytest.mark.parametrize("span", ["a </think> b", "a } b", "{'Code': 'A', 'Sub-code': 'b', 'Span': 'c'} d", 'a "} b'])
+def test_nothing_inside_a_span_ends_it_even_when_it_is_cut(span):
+    whole = serialise([KEPT, last := Triple("A", "b", span)])
+    assert parse_output(whole) == ((KEPT, last), True)
+    for cut in range(len(serialise([KEPT])), len(whole) - 2):
+        assert parse_output(whole[:cut]) == ((KEPT,), False)
+
+
+@pytest.mark.parametrize(
+    ("written", "span"),
+    [
+        ('{"Code": "A", "Sub-code": "b", "Span": "x y",}', "x y"),
+        ('{"Code": "A", "Sub-code": "b", "Span": "x\ny"}', "x\ny"),
+        ('{"Code": "A", "Sub-Code": "b", "Span": "x y"}', "x y"),
+        ('{"code": "A", "sub_code": "b", "span": "x y"}', "x y"),
+        ("{'Code': 'A', 'Sub-code': 'b', 'Span': \"can't }\"}", "can't }"),
+        ('{Code: "A", Sub-code: "b", Span: "x, y"}', "x, y"),
+        ('{"Code": "A" "Sub-code": "b" "Span": "x y"}', "x y"),
+        ('{"Code": "A", "Sub-code": "b", "Span": "a "quoted" word"}', 'a "quoted" word'),
+        ('{"Code": "A", "Sub-code": "b", "Span": "\\ud83d\\ude0a",}', "\U0001f60a"),
+    ],
+)
+def test_near_json_is_mended_and_invalid_but_never_completed(written, span):
+    start = serialise([KEPT])[:-2] + ", "
+    assert parse_output(f"{start}{written}, {written}]}}") == ((KEPT, *[("A", "b", span)] * 2), False)
+    for cut in range(len(written)):
+        assert parse_output(start + written[:cut]).triples == (KEPT,)
+
+
+@pytest.mark.parametrize(
+    "piece", ["{'a': '", '{"a": "', '{"a": \\"', "{a: [", '"Span": "\\', "{ ", "{a:\u201c", '{"a": "" ', "<think>"]
+)
+def test_a_megabyte_of_near_json_is_invalid_and_empty(piece):
+    """Quadratic time would take hours."""
+    assert parse_output(piece * 150_000 + "}") == ((), False)
+
+
+def test_the_mending_library_gets_only_short_texts(monkeypatch):
+    monkeypatch.setattr("json_repair.repair_json", pytest.fail)
+    assert parse_output("{'Span': " + "[" * 5000 + "}") == ((), False)
+
+
+def test_a_span_that_is_never_closed_costs_only_its_own_triple():
+    assert parse_output(serialise([DRAFT, KEPT]).replace('draft"', "draft")) == ((KEPT,), False)

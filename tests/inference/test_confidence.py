@@ -94,3 +94,14 @@ def test_a_malformed_reply_has_confidences_for_what_can_be_read():
     assert text == "\ufffd" + reply
     found = confidences(text, offsets, [math.log(0.5)] * len(tokens))
     assert found == pytest.approx({("y", "None", "x"): 0.5**2, ("j", "k", "😊"): 0.5**6})
+
+
+@pytest.mark.parametrize(
+    "written", ['{"Code": "j", "Sub-Code": "k", "Span": "x\ny",}', "{'Code': 'j', 'Sub-code': 'k', 'Span': 'x\\ny'}"]
+)
+def test_confidences_are_those_of_the_kept_triples_and_not_of_drafts(written):
+    thought = "<think>" + answer(("j", "k", "x\ny"), ("j", "k", "draft")) + "</think>"
+    text = thought + written
+    logprobs = [math.log(0.1 if at < len(thought) else 0.5) for at in range(len(text))]
+    found = confidences(text, [(at, at + 1) for at in range(len(text))], logprobs)
+    assert found == pytest.approx({("j", "k", "x\ny"): 0.5 ** (5 + written.count("\\"))})
