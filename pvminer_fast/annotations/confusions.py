@@ -9,7 +9,7 @@ from typing import Self
 from pydantic import Field, NonNegativeInt
 
 from pvminer_fast.annotations.codebook import Codebook
-from pvminer_fast.annotations.matching import match, spans_overlap
+from pvminer_fast.annotations.matching import all_comparable, match, spans_overlap
 from pvminer_fast.annotations.tables import FORMAT_VERSION
 from pvminer_fast.annotations.triples import NO_SUB_CODE, Triple
 from pvminer_fast.config.schema import Section, validate
@@ -50,7 +50,8 @@ def count_confusions(answers: Iterable[tuple[Sequence[Triple], Sequence[Triple]]
     """Count over the gold and predicted triples of each message, matched by Span."""
     counts: tuple[dict[str, Counter[str]], ...] = (defaultdict(Counter), defaultdict(Counter))
     known = _known_labels(codebook)
-    for gold, predicted in answers:
+    for answer in answers:
+        gold, predicted = (all_comparable(side, codebook) for side in answer)
         for right, given in match(gold, predicted, operator.eq, lambda a, b: a.span == b.span, spans_overlap):
             for field, labels in enumerate(known):
                 if right[field] != given[field] and {right[field], given[field]} <= labels:

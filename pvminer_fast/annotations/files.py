@@ -8,11 +8,12 @@ from typing import Any
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.confusions import Confusions, count_confusions
 from pvminer_fast.annotations.messages import read_messages
-from pvminer_fast.annotations.metrics import Evaluation, score
+from pvminer_fast.annotations.metrics import score
 from pvminer_fast.annotations.outputs import check_output, write_rows
 from pvminer_fast.annotations.pairs import KINDS, PairBuilder
 from pvminer_fast.annotations.predictions import read_replies
 from pvminer_fast.annotations.prompts import Prompter
+from pvminer_fast.annotations.scores import Evaluation
 from pvminer_fast.annotations.triples import parse_output
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.writing import write_text
@@ -23,14 +24,14 @@ def evaluate(
 ) -> Evaluation:
     """Score predictions, alone or against a baseline's. Gold labels outside the codebook are counted, not refused."""
     messages = read_messages(gold, codebook, group_by=group_by, strict=False)
-    others = read_replies(baseline, messages) if baseline else None
-    return score(messages, read_replies(predictions, messages), codebook, others)
+    others = None if baseline is None else read_replies(baseline, messages, codebook)
+    return score(messages, read_replies(predictions, messages, codebook), codebook, others)
 
 
 def write_confusions(gold: Path, predictions: Path, codebook: Codebook, output: Path) -> Confusions:
     check_output(output, "sub_code", [gold, predictions])
     messages = read_messages(gold, codebook)
-    replies = read_replies(predictions, messages)
+    replies = read_replies(predictions, messages, codebook)
     answers = ((one.triples, parse_output(reply.output).triples) for one, reply in zip(messages, replies, strict=True))
     confusions = count_confusions(answers, codebook)
     write_text(output, confusions.model_dump_json(indent=1) + "\n")

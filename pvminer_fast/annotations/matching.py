@@ -1,10 +1,31 @@
-"""Which predicted Span answers which gold one."""
+"""When two triples are the same, and which predicted Span answers which gold one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.annotations.messages import Message
+from pvminer_fast.annotations.spans import compose
 from pvminer_fast.annotations.triples import Triple
 
 MIN_JACCARD = 0.6
+
+
+def comparable(triple: Triple, codebook: Codebook) -> Triple:
+    """The triple with its accents stored one way: as the codebook does for labels, and composed in the Span."""
+    code, sub_code = (
+        known if compose(known) == compose(given) else given
+        for given, known in zip(triple[:2], codebook.respell(triple)[:2], strict=True)
+    )
+    return Triple(code, sub_code, compose(triple.span))
+
+
+def all_comparable(triples: Iterable[Triple], codebook: Codebook) -> tuple[Triple, ...]:
+    return tuple(comparable(triple, codebook) for triple in triples)
+
+
+def is_verbatim(span: str, message: Message) -> bool:
+    """Whether the message holds the Span character for character, however either stores its accents."""
+    return message.contains(span) or (bool(span.strip()) and compose(span) in compose(message.text or message.query))
 
 
 def spans_overlap(gold: Triple, predicted: Triple) -> bool:

@@ -1,102 +1,87 @@
 """The paper's protocol and the strict one, with bootstrap intervals. docs/evaluation.md defines each figure."""
 
 from collections.abc import Sequence, Set
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel
 
 from pvminer_fast.annotations.codebook import Codebook
-from pvminer_fast.annotations.matching import match, spans_overlap
+from pvminer_fast.annotations.matching import all_comparable, comparable, is_verbatim, match, spans_overlap
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.predictions import Reply
-from pvminer_fast.annotations.tables import FORMAT_VERSION
+from pvminer_fast.annotations.scores import METRICS, Difference, Evaluation, Rates, Score
+from pvminer_fast.annotations.spans import is_unspaced
 from pvminer_fast.annotations.triples import Output, Triple, parse_output
 
-METRICS = {"code": "Code", "sub_code": "Sub-code", "span": "Span", "triple": "Triple"}
 RESAMPLES = 2000
 
 Tallies = NDArray[np.float64]  # the last axis is (right, predicted, gold)
-
-
-class Score(BaseModel):
-    precision: float
-    recall: float
-    f1: float
-    gold: int
-    predicted: int
-
-
-class Metric(Score):
-    interval: tuple[float, float]  # 95%, of f1
-    macro_f1: float | None = None
-    per_class: dict[str, Score] | None = None
-
-
-class Difference(BaseModel):
-    """F1 less the baseline's F1, with a 95% interval from resampling the same messages for both."""
-
-    f1: float
-    interval: tuple[float, float]
-
-
-class Rates(BaseModel):
-    """Shares of replies (JSON, cut-off) or of predicted triples (labels, Spans). Null where there are none."""
-
-    valid_json: float | None
-    valid_labels: float | None
-    verbatim_spans: float | None
-    cut_off: float | None
-
-
-class Evaluation(BaseModel):
-    format_version: int = FORMAT_VERSION
-    messages: int
-    gold_outside_codebook: int  # triples
-    code: Metric
-    sub_code: Metric
-    span: Metric
-    triple: Metric
-    rates: Rates
-    confidence_auroc: float | None = None  # null without both right and wrong triples that have a confidence
-    against_baseline: dict[str, Difference] | None = None
-
-    @property
-    def metrics(self) -> dict[str, Metric]:
-        return {name: getattr(self, name) for name in METRICS}
 
 
 def score(
     messages: Sequence[Message], replies: Sequence[Reply], codebook: Codebook, baseline: Sequence[Reply] | None = None
 ) -> Evaluation:
     """Score the replies to `messages`, and compare them with a baseline's replies to the same messages."""
-    outputs = [parse_output(reply.output) for reply in replies]
+    messages, outputs = _comparable_gold(messages, codebook), _read(replies, codebook)
     tallies, classes = _tally(messages, outputs, codebook)
-    resampled = _resampled_f1(tallies, messages)
+    resampled, (left_out, notes) = _resampled_f1(tallies, messages), _limits(messages, codebook)
     metrics: dict[str, Any] = {}
     for index, name in enumerate(METRICS):
-        metrics[name] = _score(tallies[:, index].sum(0)).model_dump() | {"interval": interval(resampled[:, index])}
+        total = _score(tallies[:, index].sum(0))
+        metrics[name] = {"gold": total.gold, "predicted": total.predicted, "note": notes.get(name)}
+        if name in left_out:
+            continue
+        metrics[name] |= total.model_dump() | {"interval": interval(resampled[:, index])}
         if name in classes:
             per_class = {label: _score(tally) for label, tally in classes[name].items() if tally.any()}
             metrics[name] |= {"per_class": per_class, "macro_f1": _mean([one.f1 for one in per_class.values()])}
     outside = sum(not codebook.allows(triple, one.direction) for one in messages for triple in one.triples)
     rates = _rates(messages, replies, outputs, codebook)
     evaluation = Evaluation(messages=len(messages), gold_outside_codebook=outside, rates=rates, **metrics)
-    evaluation.confidence_auroc = _confidence_auroc(messages, replies, outputs)
+    evaluation.confidence_auroc = _confidence_auroc(messages, replies, outputs, codebook)
     if baseline is not None:
-        other, _ = _tally(messages, [parse_output(reply.output) for reply in baseline], codebook)
+        other, _ = _tally(messages, _read(baseline, codebook), codebook)
         gains, spread = _f1(tallies.sum(0)) - _f1(other.sum(0)), resampled - _resampled_f1(other, messages)
         evaluation.against_baseline = {
-            name: Difference(f1=gains[index], interval=interval(spread[:, index])) for index, name in enumerate(METRICS)
+            name: None if name in left_out else Difference(f1=gains[index], interval=interval(spread[:, index]))
+            for index, name in enumerate(METRICS)
         }
     return evaluation
 
 
 def resampled_f1(messages: Sequence[Message], replies: Sequence[Reply], codebook: Codebook) -> Tallies:
-    """F1 as [RESAMPLES, METRICS]. Every system gets the same draws, so differences between systems are paired."""
-    tallies, _ = _tally(messages, [parse_output(reply.output) for reply in replies], codebook)
-    return _resampled_f1(tallies, messages)
+    """F1 as [RESAMPLES, METRICS], NaN where a score does not apply. Every system gets the same draws."""
+    tallies, _ = _tally(_comparable_gold(messages, codebook), _read(replies, codebook), codebook)
+    left_out, _ = _limits(messages, codebook)
+    return np.where([name in left_out for name in METRICS], np.nan, _resampled_f1(tallies, messages))
+
+
+def _comparable_gold(messages: Sequence[Message], codebook: Codebook) -> list[Message]:
+    return [replace(message, triples=all_comparable(message.triples, codebook)) for message in messages]
+
+
+def _read(replies: Sequence[Reply], codebook: Codebook) -> list[Output]:
+    outputs = (parse_output(reply.output) for reply in replies)
+    return [Output(all_comparable(triples, codebook), valid_json) for triples, valid_json in outputs]
+
+
+def _limits(messages: Sequence[Message], codebook: Codebook) -> tuple[set[str], dict[str, str]]:
+    """The scores that do not apply, and notes on scores. Only the gold decides, so all systems have the same."""
+    gold = [triple for message in messages for triple in message.triples]
+    left_out, notes = set(), {}
+    if {triple.sub_code for triple in gold}.isdisjoint(codebook.sub_codes):
+        left_out.add("sub_code")
+        notes["sub_code"] = "The Sub-code score does not apply: no gold triple has a Sub-code of the codebook."
+    if unspaced := sum(is_unspaced(triple.span) for triple in gold):
+        if 2 * unspaced >= len(gold):
+            left_out.add("span")
+        notes["span"] = (
+            f"The Span score {'does not apply' if 'span' in left_out else 'is stricter than usual'}: it compares "
+            f"words, and {unspaced:,} of {len(gold):,} gold Spans are in a script without spaces between words."
+        )
+    return left_out, notes
 
 
 def _tally(
@@ -155,13 +140,16 @@ def _mean(values: Sequence[float]) -> float | None:
     return sum(values) / len(values) if values else None
 
 
-def _confidence_auroc(messages: Sequence[Message], replies: Sequence[Reply], outputs: Sequence[Output]) -> float | None:
+def _confidence_auroc(
+    messages: Sequence[Message], replies: Sequence[Reply], outputs: Sequence[Output], codebook: Codebook
+) -> float | None:
     """The chance that a right triple has a higher confidence than a wrong one. A tie counts half."""
     right: list[float] = []
     wrong: list[float] = []
     for message, reply, output in zip(messages, replies, outputs, strict=True):
-        for triple in reply.confidences.keys() & output.triples:
-            (right if triple in message.triples else wrong).append(reply.confidences[triple])
+        confidences = {comparable(triple, codebook): value for triple, value in reply.confidences.items()}
+        for triple in confidences.keys() & output.triples:
+            (right if triple in message.triples else wrong).append(confidences[triple])
     if not right or not wrong:
         return None
     wrong.sort()
@@ -173,9 +161,10 @@ def _rates(
     messages: Sequence[Message], replies: Sequence[Reply], outputs: Sequence[Output], codebook: Codebook
 ) -> Rates:
     given = [(message, triple) for message, output in zip(messages, outputs, strict=True) for triple in output.triples]
+    written = [at for at, reply in enumerate(replies) if reply.cut_off is not None]
     return Rates(
-        valid_json=_mean([output.valid_json for output in outputs]),
+        valid_json=_mean([outputs[at].valid_json for at in written]),
         valid_labels=_mean([codebook.allows(triple, message.direction) for message, triple in given]),
-        verbatim_spans=_mean([message.contains(triple.span) for message, triple in given]),
-        cut_off=_mean([reply.cut_off for reply in replies]),
+        verbatim_spans=_mean([is_verbatim(triple.span, message) for message, triple in given]),
+        cut_off=_mean([bool(replies[at].cut_off) for at in written]),
     )

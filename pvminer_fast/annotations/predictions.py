@@ -1,28 +1,49 @@
 """A model's replies, as `predict` writes them and as `evaluate` and `confusions` read them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pvminer_fast.annotations.messages import Message
+from pvminer_fast.annotations.alignment import Clues, align, text_digest
+from pvminer_fast.annotations.codebook import Codebook, as_direction
+from pvminer_fast.annotations.matching import comparable, is_verbatim
+from pvminer_fast.annotations.messages import Message, messages_from
+from pvminer_fast.annotations.spans import locate, locate_in_order
 from pvminer_fast.annotations.tables import Row, fold, read_rows
-from pvminer_fast.annotations.triples import Triple, locate, parse_output
-from pvminer_fast.errors import UserError
+from pvminer_fast.annotations.triples import Triple, answer_start, parse_output, serialise
 
 
 class Reply(NamedTuple):
     output: str
-    cut_off: bool  # it was ended before the model ended it
+    cut_off: bool | None  # it was ended before the model ended it; None for annotations, which we spell as a reply
     confidences: Mapping[Triple, float] = {}  # from 0 to 1; empty where there were no log-probs
 
 
-def prediction_row(message: Message, reply: Reply) -> dict[str, Any]:
-    """The reply with its triples and their character offsets, which are null for a Span not in the message."""
-    triples = []
-    for triple in parse_output(reply.output).triples:
-        start, end = locate(triple.span, message.text) or (None, None)
-        triples.append(triple.as_json() | {"start": start, "end": end, "confidence": reply.confidences.get(triple)})
-    return {"id": message.id, "output": reply.output, "cut_off": reply.cut_off, "triples": triples}
+def prediction_row(message: Message, reply: Reply, codebook: Codebook) -> dict[str, Any]:
+    """The reply with its triples, each with its offsets and what is wrong with it."""
+    triples, listed = parse_output(reply.output).triples, []
+    for triple, place in zip(triples, locate_in_order((one.span for one in triples), message.text), strict=True):
+        (start, end), problems = place or (None, None), triple_problems(triple, message, codebook)
+        found = {"start": start, "end": end, "confidence": reply.confidences.get(triple)}
+        listed.append(triple.as_json() | found | {"valid": not problems, "problems": problems})
+    about = {"text_digest": text_digest(message.text or message.query), "TO_PAT_YN": message.direction}
+    return {"id": message.id, "output": reply.output, "cut_off": reply.cut_off, "triples": listed} | about
+
+
+def triple_problems(triple: Triple, message: Message, codebook: Codebook) -> list[str]:
+    """Why a predicted triple is invalid, in the words of docs/prediction.md."""
+    code, sub_code, _ = comparable(triple, codebook)
+    known, verbatim = code in codebook.codes, is_verbatim(triple.span, message)
+    present = verbatim or locate(triple.span, message.text or message.query)
+    problems = {
+        "unknown_code": not known,
+        "wrong_sub_code": known and sub_code not in codebook.sub_codes_of(code),
+        "wrong_direction": known and code not in codebook.codes_for(message.direction),
+        "span_not_in_message": not present,
+        "span_not_verbatim": present and not verbatim,
+    }
+    return [name for name, holds in problems.items() if holds]
 
 
 def read_confidences(triples: Any) -> dict[Triple, float]:
@@ -30,38 +51,56 @@ def read_confidences(triples: Any) -> dict[Triple, float]:
     found: dict[Triple, float] = {}
     for item in triples if isinstance(triples, list) else ():
         match item:
-            case {"Code": str(code), "Sub-code": str(sub), "Span": str(span), "confidence": float() | int() as value}:
-                if 0 <= value <= 1:
-                    found.setdefault(Triple(code, sub, span), value)
+            case {"Code": str(code), "Sub-code": str(sub), "Span": str(span), "confidence": value}:
+                with suppress(ValueError, TypeError, OverflowError):
+                    if 0 <= float(value) <= 1:
+                        found.setdefault(Triple(code, sub, span), float(value))
     return found
 
 
-def read_replies(path: str | Path, messages: Sequence[Message]) -> list[Reply]:
-    """The reply to each message: by id, or in order where the file has no ids. None may be missing."""
-    rows = list(read_rows(path))
-    if not any(row.name("id") for row in rows):
-        if len(rows) != len(messages):
-            raise UserError(f"{path} has {len(rows)} rows for {len(messages)} messages. Give each row its `id`.")
-        return [_read_reply(row) for row in rows]
-    replies: dict[str, Reply] = {}
-    for row in rows:
-        if (name := row.name("id")) in replies:
-            raise row.error("an earlier row has the same `id`. Keep one prediction for each message.")
-        replies[name] = _read_reply(row)
-    if missing := [message.place for message in messages if message.id not in replies]:
-        raise UserError(
-            f"{path} has no prediction for {len(missing)} of {len(messages)} messages, the first being {missing[0]}. "
-            "Finish `predict`, or make the ids agree."
-        )
-    return [replies[message.id] for message in messages]
+def read_replies(
+    source: str | Path, messages: Sequence[Message], codebook: Codebook | None = None, *, same_file: bool = False
+) -> list[Reply]:
+    """The reply to each message. With a codebook, annotated messages may stand for replies.
+
+    `same_file` vouches that the replies were predicted from these very messages, so that any id can be trusted.
+    """
+    rows = list(read_rows(source))
+    annotated = ("annotations", "Code", "answer")
+    if codebook and not any("output" in row for row in rows) and any(name in rows[0] for name in annotated):
+        others = messages_from(rows, codebook, strict=False)
+        replies = [Reply(serialise(other.triples), None) for other in others]
+        clues = [Clues.of(other, reply.output) for other, reply in zip(others, replies, strict=True)]
+    else:
+        replies, clues = list(map(_read_reply, rows)), list(map(_read_clues, rows))
+    return [replies[index] for index in align(clues, messages, rows[0].path, same_file=same_file)]
 
 
 def _read_reply(row: Row) -> Reply:
     if "output" not in row:
-        raise row.error("no `output` column. Predictions need `id` and `output`, the model's raw text.")
+        raise row.error("no `output` column. Predictions need `output`, the model's raw text, or else annotations.")
     output = row.text("output")
-    if row["cut_off"] is not None:
-        cut_off = fold(row.text("cut_off")) in ("true", "1")
+    if said := fold(row.name("cut_off")):
+        if said not in ("true", "1", "yes", "y", "false", "0", "no", "n"):
+            raise row.error("`cut_off` must be true, false or blank.")
+        cut_off = said in ("true", "1", "yes", "y")
     else:
-        cut_off = output.count("{") > output.count("}") and not parse_output(output).valid_json
+        answer = output[answer_start(output) :]
+        unclosed = answer.count("{") > answer.count("}") or output.count("<think>") > output.count("</think>")
+        cut_off = unclosed and not parse_output(output).valid_json
     return Reply(output, cut_off, read_confidences(row["triples"]))
+
+
+def _read_clues(row: Row) -> Clues:
+    try:
+        direction = as_direction(row.name("TO_PAT_YN"))
+    except ValueError:
+        raise row.error("`TO_PAT_YN` must be Y, N or blank.") from None
+    texts = [row.text(column) for column in ("text", *["query", "context"] * ("query" in row))]
+    digests = [row.name("text_digest"), *(text_digest(text) for text in texts if text.strip())]
+    offsets = []
+    for item in row["triples"] if "key" in row and isinstance(row["triples"], list) else ():  # so `predict` wrote it
+        match item:
+            case {"Span": str(span), "start": int(start), "end": int(end)}:
+                offsets.append((span, (start, end)))
+    return Clues(row.name("id"), f"row {row.number}", row.text("output"), [*filter(None, digests)], direction, offsets)

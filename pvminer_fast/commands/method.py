@@ -3,8 +3,10 @@
 import json
 import os
 import shlex
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -23,12 +25,13 @@ app = typer.Typer()
 Book = Annotated[str, typer.Option("--codebook", help="`pv-miner`, or a YAML file.")]
 Data = Annotated[Path, typer.Option(help="A file of messages, or `sample`.")]
 Gold = Annotated[Path, typer.Option(help="A file of annotated messages, or `sample`.")]
-Predictions = Annotated[Path, typer.Option(help="Rows of `id` and `output`, as `predict` writes them.")]
+Predictions = Annotated[Path, typer.Option(help="What `predict` wrote, or any file of annotated messages.")]
 Output = Annotated[Path, typer.Option(help="Where to write.")]
 Template = Annotated[str | None, typer.Option(help="A prompt template in place of ours, as data.template.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _DEFAULTS = PredictConfig()
+_OVERWRITE = "Drop other models' predictions in OUTPUT; with --endpoint, all of them."
 
 
 def _codebook(book: str) -> "Codebook":
@@ -90,37 +93,58 @@ def predict(
     batch_size: Annotated[int, typer.Option(min=1, help="Messages under way at once.")] = _DEFAULTS.batch_size,
     precision: Annotated[Literal["auto", "bf16", "fp32"], typer.Option(help="Of a local model.")] = _DEFAULTS.precision,
     constrained: Annotated[bool, typer.Option(help="Let a local model write only valid answers.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Drop another model's predictions in OUTPUT.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help=_OVERWRITE)] = False,
     skip_too_long: Annotated[bool, typer.Option("--skip-too-long", help="Leave over-long prompts unanswered.")] = False,
     endpoint: Annotated[str | None, typer.Option(help="Send the messages to this OpenAI-compatible URL.")] = None,
-    retries: Annotated[int, typer.Option(min=0, help="For each request to the endpoint.")] = 5,
-    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds to wait for the endpoint's reply.")] = 600,
-    extra_body: Annotated[str, typer.Option(help="A JSON object added to each request to the endpoint.")] = "{}",
+    retries: Annotated[
+        int | None, typer.Option(min=0, help="For each request to the endpoint.", show_default="5")
+    ] = None,
+    timeout: Annotated[
+        float | None, typer.Option(min=0.1, help="Seconds to wait for the endpoint.", show_default="600")
+    ] = None,
+    extra_body: Annotated[str | None, typer.Option(help="A JSON object added to each request to the endpoint.")] = None,
 ) -> None:
     """Write each message's greedy reply and its triples with confidences. Run again, it continues where it stopped."""
     from pvminer_fast.inference.endpoint import Endpoint
     from pvminer_fast.inference.local import LocalModel
-    from pvminer_fast.inference.predict import Predictor
-    from pvminer_fast.inference.predict import predict as predict_file
+    from pvminer_fast.inference.predict import Predictor, predict_file
 
     predictor: Predictor
-    if endpoint:
-        if constrained:
-            raise UserError("--constrained needs a local model. Leave out either it or --endpoint.")
-        extra = json.loads(json.dumps(with_numbers(parse_yaml(extra_body, "--extra-body")), default=str))
-        if not isinstance(extra, dict):
-            raise UserError('--extra-body must be a JSON object, such as {"repetition_penalty": 1}.')
-        key = os.environ.get("PVMINER_API_KEY")
-        predictor = Endpoint(
-            endpoint, model, max_new_tokens, batch_size, retries, timeout, extra_body=extra, api_key=key
-        )
+    options: dict[str, Any] = {"retries": retries, "timeout": timeout, "extra_body": extra_body}
+    served = {name: value for name, value in options.items() if value is not None}
+    if endpoint is not None:
+        if constrained or precision != "auto":
+            option = "--constrained" if constrained else "--precision"
+            raise UserError(f"{option} needs a local model. Leave out either it or --endpoint.")
+        served |= {"extra_body": _json_object(extra_body or "{}"), "api_key": os.environ.get("PVMINER_API_KEY")}
+        predictor = Endpoint(endpoint, model, max_new_tokens, batch_size, skip_too_long=skip_too_long, **served)
+    elif served:
+        raise UserError(f"--{next(iter(served)).replace('_', '-')} needs --endpoint. Leave it out for a local model.")
     else:
         settings = PredictConfig(
             max_new_tokens=max_new_tokens, batch_size=batch_size, precision=precision, constrained=constrained
         )
         predictor = LocalModel(model, settings, skip_too_long=skip_too_long)
-    replies = predict_file(predictor, data, _prompter(book, template, system), output, overwrite=overwrite)
-    print(f"{output}: {len(replies):,} predictions, {sum(reply.cut_off for reply in replies):,} cut off")
+    predictions = predict_file(predictor, data, _prompter(book, template, system), output, overwrite=overwrite)
+    print(f"{output}: {_summary(predictions.rows())}")
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    extra = json.loads(json.dumps(with_numbers(parse_yaml(text, "--extra-body")), default=str))
+    if not isinstance(extra, dict):
+        raise UserError('--extra-body must be a JSON object, such as {"repetition_penalty": 1}.')
+    return extra
+
+
+def _summary(rows: Iterable[dict[str, Any]]) -> str:
+    counts, problems = Counter[str](), Counter[str]()
+    for row in rows:
+        invalid = sum(not triple["valid"] for triple in row["triples"])
+        counts.update(rows=1, cut_off=row["cut_off"], triples=len(row["triples"]), invalid=invalid)
+        problems.update(name for triple in row["triples"] for name in triple["problems"])
+    reasons = ", ".join(f"{count:,} {name}" for name, count in problems.most_common())
+    line = "{rows:,} predictions, {cut_off:,} cut off, {invalid:,} of {triples:,} triples invalid".format_map(counts)
+    return f"{line} ({reasons})" if reasons else line
 
 
 @app.command()

@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from pvminer_fast.annotations.metrics import METRICS, Evaluation, Score
+from pvminer_fast.annotations.scores import METRICS, Evaluation, Metric, Score
 from pvminer_fast.pipeline.phrases import RATES, gain, percent, with_interval
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     Console(markup=False, emoji=False, highlight=False).print(table)
 
 
-def _shares(score: Score) -> list[str]:
+def _shares(score: Score | Metric) -> list[str]:
     return [percent(score.precision), percent(score.recall)]
 
 
@@ -48,6 +48,8 @@ def print_evaluation(evaluation: Evaluation, *, per_class: bool = False) -> None
             print_table([METRICS[name], "Messages", "Precision", "Recall", "F1"], rows)
     rates = ", ".join(f"{RATES[name]} {percent(rate)}" for name, rate in evaluation.rates)
     print(f"{evaluation.messages:,} messages. In percent: {rates}.")
+    for note in evaluation.notes:
+        print(note)
     if evaluation.confidence_auroc is not None:
         print(f"Confidence ranks right triples above wrong ones with an AUROC of {evaluation.confidence_auroc:.3f}.")
     if evaluation.gold_outside_codebook:
@@ -92,4 +94,4 @@ def print_results(results: "Results") -> None:
             for name, title in METRICS.items()
         ),
     )
-    print(results.verdict)
+    print(*results.notes, results.verdict, sep="\n")

@@ -6,12 +6,15 @@ the request, so only its status is shown.
 
 import http.client
 import json
+import logging
 import random
+import re
+import socket
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from multiprocessing.pool import ThreadPool
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -20,6 +23,7 @@ from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.errors import UserError
 
+log = logging.getLogger(__name__)
 _CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 _WORTH_RETRYING = {408, 409, 429, 500, 502, 503, 504}
 _LONGEST_PAUSE = 60.0
@@ -28,6 +32,34 @@ _REMEDIES = {
     403: "Set PVMINER_API_KEY.",
     404: "Check that the address ends in /v1 and that --model is the name that it serves.",
 }
+_TOO_LONG = re.compile(  # servers share no code for it
+    rb"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|(prompt|input) is too long|max_new_tokens` must be <",
+    re.IGNORECASE,
+)
+_FIXED = {"messages": None, "stream": False, "n": 1}  # one whole reply to our prompt is all that is read
+_AGAIN = "The same command, without --overwrite, continues from here."
+
+
+class _Unanswered(UserError):
+    """A failure of one message, which need not stop the others."""
+
+
+class _TooLong(_Unanswered):
+    pass
+
+
+@dataclass
+class _Requests:
+    """What the requests of one job share."""
+
+    stop: threading.Event = field(default_factory=threading.Event)
+    sockets: set[socket.socket] = field(default_factory=set)
+
+    def hang_up(self) -> None:
+        self.stop.set()
+        for one in self.sockets.copy():
+            with suppress(OSError):
+                one.shutdown(socket.SHUT_RDWR)
 
 
 @dataclass(frozen=True)
@@ -41,6 +73,7 @@ class Endpoint:
     first_pause: float = 1.0  # seconds before the first retry; it doubles with each
     extra_body: Mapping[str, Any] = field(default_factory=dict)
     api_key: str | None = field(default=None, repr=False)
+    skip_too_long: bool = False  # a prompt that the server finds too long gets an empty, cut-off reply
 
     def __post_init__(self) -> None:
         try:
@@ -50,6 +83,8 @@ class Endpoint:
             valid = False
         if not valid:
             raise UserError("--endpoint must look like http://HOST:PORT/v1. A key goes in PVMINER_API_KEY.")
+        if fixed := [name for name, value in _FIXED.items() if self.extra_body.get(name, value) != value]:
+            raise UserError(f"--extra-body cannot set `{fixed[0]}`. Leave it out.")
 
     def identity(self) -> str:
         """What decides the replies. The address is left out: a restarted server often has another."""
@@ -57,49 +92,60 @@ class Endpoint:
 
     def replies(self, messages: Sequence[Message], prompter: Prompter) -> Iterator[tuple[int, Reply]]:
         """Yield each message's index and reply as it arrives. After a failure, replies under way are still yielded."""
-        stop = threading.Event()
-        failure: UserError | None = None
-        pool = ThreadPoolExecutor(self.concurrency)
-        try:
-            asked = {pool.submit(self._ask, one, prompter, stop): index for index, one in enumerate(messages)}
-            for future in as_completed(asked):
-                try:
-                    if reply := future.result():
-                        yield asked[future], reply
-                except UserError as error:
-                    failure = failure or error
-        finally:
-            stop.set()
-            pool.shutdown(wait=False, cancel_futures=True)
-        if failure:
-            raise failure
+        requests, failures = _Requests(), list[UserError]()
 
-    def _ask(self, message: Message, prompter: Prompter, stop: threading.Event) -> Reply | None:
+        def ask(index: int) -> tuple[int, Reply | UserError | None]:
+            try:
+                return index, self._ask(messages[index], prompter, requests)
+            except UserError as error:
+                if not isinstance(error, _Unanswered):
+                    requests.stop.set()
+                return index, error
+
+        # Unlike an executor's, this pool's threads are not waited for at exit, so Ctrl-C ends the job at once.
+        with ThreadPool(self.concurrency) as pool:
+            try:
+                for index, result in pool.imap_unordered(ask, range(len(messages))):
+                    if isinstance(result, _TooLong) and self.skip_too_long:
+                        log.warning("%s is too long for the server, and counts as cut off.", messages[index].place)
+                        yield index, Reply("", cut_off=True)
+                    elif isinstance(result, UserError):
+                        if isinstance(result, _Unanswered) and not failures:
+                            log.warning("%s Going on with the other messages.", result)
+                        failures.append(result)
+                    elif result:
+                        yield index, result
+            finally:
+                requests.hang_up()
+        if fatal := [error for error in failures if not isinstance(error, _Unanswered)]:
+            raise UserError(f"{fatal[0]} {_AGAIN}")
+        if failures:
+            raise UserError(f"{len(failures):,} message(s) have no reply. {failures[0]} {_AGAIN}")
+
+    def _ask(self, message: Message, prompter: Prompter, requests: _Requests) -> Reply | None:
         request = {"model": self.model, "temperature": 0, "max_tokens": self.max_new_tokens, **self.extra_body}
+        failed = f"{self.url} failed on {message.place}:"
         for attempt in range(self.retries + 1):
-            if stop.is_set():
+            if requests.stop.is_set():
                 return None
             pause = self.first_pause * 2**attempt * random.uniform(0.5, 1)
             try:
-                response, body = self._post(request | {"messages": prompter.chat(message)})
+                response, body = self._post(request | {"messages": prompter.chat(message)}, requests)
             except (OSError, http.client.HTTPException) as error:
-                problem = f"{type(error).__name__}. Check that the server is up."
+                failure = UserError(f"{failed} {type(error).__name__}. Check that the server is up.")
             else:
-                if response.status == 200 and (reply := _read_reply(body)):
-                    return reply
-                problem = f"status {response.status}. {_REMEDIES.get(response.status, 'See the server log.')}"
-                if response.status == 200:
-                    problem = "the answer is not a finished chat completion. See the server log."
-                elif response.status not in _WORTH_RETRYING:
+                if isinstance(result := _read_response(response.status, body, failed), Reply):
+                    return result
+                failure = result
+                if isinstance(failure, _TooLong) or response.status not in (200, *_WORTH_RETRYING):
                     break
                 if (asked := response.getheader("Retry-After", "")).isdecimal():
                     pause = float(asked)
             if attempt < self.retries:
-                stop.wait(min(pause, _LONGEST_PAUSE))
-        stop.set()
-        raise UserError(f"{self.url} failed on {message.place}: {problem} The same command continues from here.")
+                requests.stop.wait(min(pause, _LONGEST_PAUSE))
+        raise failure
 
-    def _post(self, request: dict[str, Any]) -> tuple[http.client.HTTPResponse, bytes]:
+    def _post(self, request: dict[str, Any], requests: _Requests) -> tuple[http.client.HTTPResponse, bytes]:
         address = urlsplit(self.url)
         headers = {"Content-Type": "application/json"}
         if self.api_key:
@@ -107,16 +153,28 @@ class Endpoint:
         path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         target = f"{path}/chat/completions" + (f"?{address.query}" if address.query else "")
         with closing(_CONNECTIONS[address.scheme](address.netloc, timeout=self.timeout)) as connection:
-            connection.request("POST", target, json.dumps(request), headers)
-            response = connection.getresponse()
-            return response, response.read()
+            connection.connect()
+            requests.sockets.add(line := connection.sock)
+            try:
+                connection.request("POST", target, json.dumps(request), headers)
+                response = connection.getresponse()
+                return response, response.read()
+            finally:
+                requests.sockets.remove(line)
 
 
-def _read_reply(body: bytes) -> Reply | None:
-    try:
+def _read_response(status: int, body: bytes, failed: str) -> Reply | UserError:
+    if status == 413 or (status in (400, 422, 500) and _TOO_LONG.search(body)):
+        remedy = "Shorten it, lower --max-new-tokens, or give --skip-too-long."
+        return _TooLong(f"{failed} status {status}, as the prompt is too long for the server. {remedy}")
+    if status != 200:
+        return UserError(f"{failed} status {status}. {_REMEDIES.get(status, 'See the server log.')}")
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
         choice = json.loads(body)["choices"][0]
-        output, reason = choice["message"].get("content") or "", choice.get("finish_reason")
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return None
-    finished = isinstance(output, str) and reason not in ("abort", "error")
-    return Reply(output, reason not in ("stop", None)) if finished else None
+        output, reason = choice["message"].get("content"), choice.get("finish_reason")
+        if output is None and reason not in ("length", "content_filter"):
+            remedy = "If the server takes the answer for reasoning or a tool call, turn that parser off."
+            return _Unanswered(f"{failed} the reply's `content` is null. {remedy}")
+        if isinstance(output, str | None) and reason not in ("abort", "error"):
+            return Reply(output or "", reason not in ("stop", None))
+    return UserError(f"{failed} the answer is not a finished chat completion. See the server log.")

@@ -1,4 +1,4 @@
-"""Writing a reply for each message as it comes, so that a stopped job continues."""
+"""Predictions for messages: in memory, or in a file that takes each as it comes, so that a stopped job continues."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -13,11 +13,13 @@ from pvminer_fast.annotations.outputs import check_output, write_rows
 from pvminer_fast.annotations.predictions import Reply, prediction_row, read_confidences
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.annotations.tables import FORMAT_VERSION, json_line, resolve
+from pvminer_fast.annotations.triples import serialise
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.digests import digest
 from pvminer_fast.files.locks import lock_file
 from pvminer_fast.files.storage import check_version
 from pvminer_fast.files.writing import open_private
+from pvminer_fast.inference.endpoint import Endpoint
 from pvminer_fast.inference.grammar import Choices
 from pvminer_fast.inference.local import LocalModel
 
@@ -30,44 +32,88 @@ class Predictor(Protocol):
         """Each message's index and reply, in any order."""
 
 
+class Predictions:
+    """The replies to some messages, each under a key that digests the model and the prompt."""
+
+    def __init__(self, predictor: Predictor, messages: Sequence[Message], prompter: Prompter) -> None:
+        self.predictor, self._messages, self._prompter = predictor, messages, prompter
+        identity = predictor.identity()
+        keys = [xxhash.xxh3_128_hexdigest(json.dumps([identity, prompter.chat(one)]).encode()) for one in messages]
+        if isinstance(predictor, LocalModel) and predictor.settings.constrained:  # a prompt need not show constraints
+            keys = [digest(key, Choices.of(one, prompter.codebook)) for key, one in zip(keys, messages, strict=True)]
+        self.keys = keys
+        self.done = {
+            key: Reply(serialise(()), False) for key, one in zip(keys, messages, strict=True) if not one.wording
+        }
+
+    def ask(self) -> Iterator[dict[str, Any]]:
+        """Ask for what is not done, once for each prompt, and yield each reply's row as it comes."""
+        if waiting := list({key: index for index, key in enumerate(self.keys) if key not in self.done}.values()):
+            replies = self.predictor.replies([self._messages[index] for index in waiting], self._prompter)
+            for position, reply in tqdm(replies, "predict", len(waiting), unit="message", mininterval=1):
+                self.done[self.keys[waiting[position]]] = reply
+                yield self._row(waiting[position])
+
+    def replies(self) -> list[Reply]:
+        return [self.done[key] for key in self.keys]
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        return map(self._row, range(len(self.keys)))
+
+    def _row(self, index: int) -> dict[str, Any]:
+        key = self.keys[index]
+        return prediction_row(self._messages[index], self.done[key], self._prompter.codebook) | {"key": key}
+
+
+def predict_messages(predictor: Predictor, messages: Sequence[Message], prompter: Prompter) -> Predictions:
+    """Predict in memory. Nothing is written."""
+    predictions = Predictions(predictor, messages, prompter)
+    for _ in predictions.ask():
+        pass
+    return predictions
+
+
+def predict_file(
+    predictor: Predictor, data: Path, prompter: Prompter, output: Path, *, overwrite: bool = False
+) -> Predictions:
+    """Write the predictions for `data` to `output`, keeping those already there for the same model and prompt.
+
+    Any others there are an error, unless `overwrite` allows dropping them. A served model is known only by its name,
+    so for an endpoint `overwrite` keeps nothing.
+    """
+    check_output(output, "key", [resolve(data)])
+    predictions = Predictions(predictor, read_messages(data, None), prompter)
+    complete_file(predictions, output, overwrite=overwrite)
+    return predictions
+
+
 def predict(
     predictor: Predictor, data: Path, prompter: Prompter, output: Path, *, overwrite: bool = False
 ) -> list[Reply]:
-    """Write the predictions for `data` to `output`, keeping those already there for the same model and prompt.
+    """As `predict_file`, returning each message's reply."""
+    return predict_file(predictor, data, prompter, output, overwrite=overwrite).replies()
 
-    Any others there are an error, unless `overwrite` allows dropping them.
-    """
-    check_output(output, "key", [resolve(data)])
-    messages = read_messages(data, None)
-    identity = predictor.identity()
-    keys = [xxhash.xxh3_128_hexdigest(json.dumps([identity, prompter.chat(message)]).encode()) for message in messages]
-    if isinstance(predictor, LocalModel) and predictor.settings.constrained:  # a prompt need not show the constraints
-        keys = [digest(key, Choices.of(one, prompter.codebook)) for key, one in zip(keys, messages, strict=True)]
 
-    def row(index: int) -> dict[str, Any]:
-        return prediction_row(messages[index], done[keys[index]]) | {"key": keys[index]}
-
+def complete_file(predictions: Predictions, output: Path, *, overwrite: bool = False) -> None:
+    """Take the replies that `output` holds, and add the rest to it. `check_output` must have passed it."""
     try:
         with lock_file(output), open_private(output) as file:
-            done, whole_bytes = _read_progress(output)
-            if (others := done.keys() - keys) and not overwrite:
+            afresh = overwrite and isinstance(predictions.predictor, Endpoint)
+            stored, whole_bytes = ({}, 0) if afresh else _read_progress(output)
+            if (others := stored.keys() - predictions.keys) and not overwrite:
                 raise UserError(
                     f"{output} holds {len(others)} predictions from another model, prompt or setting. "
                     "Give another name, or --overwrite."
                 )
-            file.truncate(whole_bytes)
-            waiting = list({key: index for index, key in enumerate(keys) if key not in done}.values())
-            replies = predictor.replies([messages[index] for index in waiting], prompter) if waiting else ()
-            for position, reply in tqdm(
-                replies, "predict", len(waiting), unit="message", disable=not waiting, mininterval=1
-            ):
-                done[keys[waiting[position]]] = reply
-                file.write(json_line(row(waiting[position])))
+            predictions.done |= stored
+            for count, row in enumerate(predictions.ask()):
+                if not count:  # not before, so that a server which is down costs no earlier prediction
+                    file.truncate(whole_bytes)
+                file.write(json_line(row))
                 file.flush()
-            write_rows(output, map(row, range(len(messages))))
+            write_rows(output, predictions.rows())
     except OSError as error:
         raise UserError(f"{error.filename or output}: {error.strerror or error}") from None
-    return [done[key] for key in keys]
 
 
 def _read_progress(path: Path) -> tuple[dict[str, Reply], int]:

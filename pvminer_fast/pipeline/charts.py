@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, ScalarFormatter
 
 from pvminer_fast.annotations.confusions import Counts
-from pvminer_fast.annotations.metrics import Score
+from pvminer_fast.annotations.scores import Score
 
 COLOURS = ("#6b7280", "#0b69c7")  # SFT or training, then preference training or validation
 _HEAT_MAP_LABELS = 15

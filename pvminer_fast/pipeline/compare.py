@@ -84,7 +84,7 @@ def _score(stages: Stages, name: str, model: Path) -> dict[str, Trial]:
     trials: dict[str, Trial] = {}
     for split in stages.config.compare.splits:
         messages = stages.splits[split]
-        replies = read_replies(stages.predict(name, model, split), messages)
+        replies = read_replies(stages.predict(name, model, split), messages, same_file=True)
         trials[split] = trial = Trial.of(messages, replies, stages.prompter.codebook)
         log.info("%s: triple F1 %s on %s", name, percent(trial.evaluation.triple.f1), split)
     return trials

@@ -9,8 +9,9 @@ from pydantic import BaseModel
 
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.messages import Message
-from pvminer_fast.annotations.metrics import METRICS, Difference, Evaluation, interval, resampled_f1, score
+from pvminer_fast.annotations.metrics import interval, resampled_f1, score
 from pvminer_fast.annotations.predictions import Reply
+from pvminer_fast.annotations.scores import METRICS, Difference, Evaluation
 from pvminer_fast.config.arms import BASELINE, CONTROL
 from pvminer_fast.pipeline.records import Record
 
@@ -37,7 +38,7 @@ class Figure(BaseModel):
 
 class SplitFigures(BaseModel):
     messages: int
-    arms: dict[str, dict[str, Figure]]  # by arm, then metric
+    arms: dict[str, dict[str, Figure | None]]  # by arm, then metric; null where a score does not apply
 
 
 class Comparison(Record):
@@ -55,14 +56,15 @@ class Comparison(Record):
         return cls(seeds=list(trials), splits=splits)
 
 
-def _figure(by_arm: Mapping[str, Sequence[Trial]], arm: str, metric: str) -> Figure:
+def _figure(by_arm: Mapping[str, Sequence[Trial]], arm: str, metric: str) -> Figure | None:
     def f1(name: str) -> list[float]:
-        return [trial.evaluation.metrics[metric].f1 for trial in by_arm[name]]
+        return [value for trial in by_arm[name] if (value := trial.evaluation.metrics[metric].f1) is not None]
 
     def resampled(name: str) -> np.ndarray:
         return np.mean([trial.resampled[:, list(METRICS).index(metric)] for trial in by_arm[name]], axis=0)
 
-    own = f1(arm)
+    if not (own := f1(arm)):
+        return None
     against = {
         other: Difference(f1=fmean(own) - fmean(f1(other)), interval=interval(resampled(arm) - resampled(other)))
         for other in (BASELINE, CONTROL)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import matplotlib.figure
 
-from pvminer_fast.annotations.metrics import METRICS
+from pvminer_fast.annotations.scores import METRICS
 from pvminer_fast.config.arms import BASELINE, CONTROL
 from pvminer_fast.pipeline import charts
 from pvminer_fast.pipeline.comparison import Comparison, Figure
@@ -29,15 +29,17 @@ def tables(comparison: Comparison) -> Iterator[tuple[str, list[Table]]]:
         rows = {"F1": [[arm, *map(_spread, figures.values())] for arm, figures in found.arms.items()]}
         for other in (BASELINE, CONTROL):
             rows[f"Against {other}"] = [
-                [arm, *(gain(figure.against[other]) for figure in figures.values())]
+                [arm, *(gain(figure.against[other] if figure else None) for figure in figures.values())]
                 for arm, figures in found.arms.items()
-                if other in figures["triple"].against
+                if any(figure and other in figure.against for figure in figures.values())
             ]
         heading = f"{split.capitalize()}: {found.messages:,} messages, seed{'s' * (len(comparison.seeds) > 1)} {seeds}"
         yield heading, [Table([title, *METRICS.values()], own) for title, own in rows.items() if own]
 
 
-def _spread(figure: Figure) -> str:
+def _spread(figure: Figure | None) -> str:
+    if figure is None:
+        return percent(None)
     return percent(figure.mean) + ("" if figure.deviation is None else f" ± {percent(figure.deviation)}")
 
 
@@ -63,6 +65,9 @@ def as_svg(comparison: Comparison) -> str:
             axes.axvline(0, color="#d1d5db", zorder=0)
             for place, arm in enumerate(arms):
                 figure, baseline = found.arms[arm][metric], found.arms[BASELINE][metric]
+                if figure is None or baseline is None:
+                    axes.set_xticks([0], ["does not apply"])
+                    continue
                 mean = figure.against[BASELINE]
                 by_seed = [100 * (own - other) for own, other in zip(figure.by_seed, baseline.by_seed, strict=True)]
                 axes.hlines(place, *(100 * end for end in mean.interval), color=blue)

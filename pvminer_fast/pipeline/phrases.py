@@ -1,6 +1,6 @@
 """How figures are written, in the terminal and in the report."""
 
-from pvminer_fast.annotations.metrics import Difference, Metric
+from pvminer_fast.annotations.scores import Difference, Metric
 
 RATES = {
     "valid_json": "valid JSON",
@@ -15,8 +15,10 @@ def percent(share: float | None) -> str:
 
 
 def with_interval(metric: Metric) -> str:
-    return "{} ({} to {})".format(*map(percent, (metric.f1, *metric.interval)))
+    return "{} ({} to {})".format(*map(percent, (metric.f1, *metric.interval))) if metric.interval else "-"
 
 
-def gain(difference: Difference) -> str:
+def gain(difference: Difference | None) -> str:
+    if difference is None:
+        return "-"
     return "{:+z.1f} ({:+z.1f} to {:+z.1f})".format(*(100 * share for share in (difference.f1, *difference.interval)))

@@ -12,9 +12,10 @@ import jinja2
 
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.confusions import count_confusions
+from pvminer_fast.annotations.matching import all_comparable
 from pvminer_fast.annotations.messages import Message, read_messages
-from pvminer_fast.annotations.metrics import METRICS
 from pvminer_fast.annotations.predictions import read_replies
+from pvminer_fast.annotations.scores import METRICS
 from pvminer_fast.annotations.triples import Triple, parse_output
 from pvminer_fast.config import Config
 from pvminer_fast.pipeline import charts, phrases
@@ -35,8 +36,8 @@ def render_report(folder: Path, results: Results, config: Config, codebook: Code
     messages = {split: read_messages(folder / data_name(split), codebook) for split in ("train", *HELD_OUT)}
 
     def predicted(model: str, split: str) -> list[tuple[Triple, ...]]:
-        replies = read_replies(folder / predictions_name(model, split), messages[split])
-        return [parse_output(reply.output).triples for reply in replies]
+        replies = read_replies(folder / predictions_name(model, split), messages[split], same_file=True)
+        return [all_comparable(parse_output(reply.output).triples, codebook) for reply in replies]
 
     gold = [message.triples for message in messages["validation"]]
     confusions = {
@@ -63,6 +64,7 @@ def render_report(folder: Path, results: Results, config: Config, codebook: Code
             )
             for field, name in enumerate(("code", "sub_code"))
         ]
+    mistakes = _mistakes(messages["test"], predicted(results.exported, "test"), codebook)
     return environment.get_template("report.html.jinja").render(
         results=results,
         config=config,
@@ -71,7 +73,7 @@ def render_report(folder: Path, results: Results, config: Config, codebook: Code
         rates=phrases.RATES,
         levels=[level for level in levels if level["labels"]],
         curves={model.title: _curves(folder / name) for name, model in results.models.items()},
-        mistakes=list(islice(_mistakes(messages["test"], predicted(results.exported, "test")), config.report.examples)),
+        mistakes=list(islice(mistakes, config.report.examples)),
     )
 
 
@@ -100,9 +102,12 @@ def _curves(folder: Path) -> dict[str, str]:
     return {title: charts.curve(name, training, validation) for name, title in _CURVES.items() if name in logged}
 
 
-def _mistakes(messages: list[Message], predicted: list[tuple[Triple, ...]]) -> Iterator[dict[str, Any]]:
+def _mistakes(
+    messages: list[Message], predicted: list[tuple[Triple, ...]], codebook: Codebook
+) -> Iterator[dict[str, Any]]:
     for message, given in zip(messages, predicted, strict=True):
-        missed = [triple for triple in message.triples if triple not in given]
-        wrong = [triple for triple in dict.fromkeys(given) if triple not in message.triples]
+        gold = all_comparable(message.triples, codebook)
+        missed = [triple for triple in gold if triple not in given]
+        wrong = [triple for triple in dict.fromkeys(given) if triple not in gold]
         if missed or wrong:
             yield {"message": message, "triples": {"Missed": missed, "Not in the gold": wrong}}

@@ -4,7 +4,7 @@ from statistics import fmean
 
 from pydantic import BaseModel, computed_field
 
-from pvminer_fast.annotations.metrics import Difference, Evaluation
+from pvminer_fast.annotations.scores import Difference, Evaluation
 from pvminer_fast.pipeline.phrases import percent
 from pvminer_fast.pipeline.records import Record
 
@@ -20,8 +20,8 @@ def predictions_name(model: str, split: str) -> str:
 
 
 def merit(validation: Evaluation) -> float:
-    """What chooses among models: the mean of the four F1 scores on validation. Test data never does."""
-    return fmean(metric.f1 for metric in validation.metrics.values())
+    """What chooses among models: the mean of the F1 scores that apply, on validation. Test data never does."""
+    return fmean(metric.f1 for metric in validation.metrics.values() if metric.f1 is not None)
 
 
 class ModelScores(BaseModel):
@@ -51,9 +51,14 @@ class Results(Record):
         return "preference" if merits.get("preference", 0) > merits["sft"] + self.margin else "sft"
 
     @property
-    def gains(self) -> dict[str, Difference]:
+    def gains(self) -> dict[str, Difference | None]:
         """Of preference training over SFT, on test."""
         return (self.models["preference"].test.against_baseline or {}) if "preference" in self.models else {}
+
+    @property
+    def notes(self) -> list[str]:
+        """On the test scores. They depend on the gold alone, so both models have the same."""
+        return self.models["sft"].test.notes
 
     @property
     def verdict(self) -> str:

@@ -1,17 +1,24 @@
 """The whole method, stage by stage, ending with the model that did best on validation."""
 
+import logging
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from pvminer_fast.annotations import files
-from pvminer_fast.annotations.metrics import Evaluation, resampled_f1
+from pvminer_fast.annotations.metrics import resampled_f1
 from pvminer_fast.annotations.predictions import read_replies
+from pvminer_fast.annotations.scores import Evaluation
 from pvminer_fast.config import Config
 from pvminer_fast.files.digests import digest, file_digest
+from pvminer_fast.files.storage import remove
 from pvminer_fast.files.writing import write_bytes, write_text
 from pvminer_fast.pipeline.results import HELD_OUT, ModelScores, Results, merit, predictions_name
 from pvminer_fast.pipeline.stages import SHARED_OUTPUTS, Stages, open_ledger, read_splits
 
+log = logging.getLogger(__name__)
 OUTPUTS = (
     *SHARED_OUTPUTS,
     *(predictions_name("preference", split) for split in HELD_OUT),
@@ -69,11 +76,12 @@ class _Run(Stages):
     def _standard_error(self) -> float:
         """Of the difference in merit between the two models, over resamples of the validation messages."""
         messages = self.splits["validation"]
+        paths = (self.predictions(name, "validation") for name in ("preference", "sft"))
         ours, theirs = (
-            resampled_f1(messages, read_replies(self.predictions(name, "validation"), messages), self.prompter.codebook)
-            for name in ("preference", "sft")
+            resampled_f1(messages, read_replies(path, messages, same_file=True), self.prompter.codebook)
+            for path in paths
         )
-        return float((ours - theirs).mean(1).std())
+        return float(np.nanmean(ours - theirs, axis=1).std())
 
     def _evaluate(self, chosen: dict[str, _Choice]) -> Results:
         titles = {"sft": "SFT", "preference": f"SFT + {self.config.objective.name}"}
@@ -85,15 +93,17 @@ class _Run(Stages):
             }
             return ModelScores(title=titles[name], candidates=chosen[name].candidates, **found)
 
-        def work(path: Path) -> None:
-            margin = self._standard_error() if "preference" in chosen else 0.0
-            results = Results(models={name: scores(name) for name in chosen}, margin=margin)
-            write_text(path, results.as_json())
-
+        margin = self._standard_error() if "preference" in chosen else 0.0
+        results = Results(models={name: scores(name) for name in chosen}, margin=margin)
         inputs = [*map(self.split, HELD_OUT), *(self.predictions(name, at) for name in chosen for at in HELD_OUT)]
         candidates = [choice.candidates for choice in chosen.values() if choice.candidates]
         key = digest([*map(file_digest, inputs)], titles, self.prompt_key, *candidates)
-        return Results.load(self.ledger.stage("results.json", key, work))
+        path = self.ledger.stage("results.json", key, partial(write_text, text=results.as_json()))
+        if Results.load(path) != results:  # the key covers the inputs, and not the rules of scoring
+            log.info("results.json: scored again, as this version scores the same predictions differently")
+            remove(self.ledger.folder / "report.html")
+            write_text(path, results.as_json())
+        return results
 
     def _export(self, model: Path) -> None:
         def work(path: Path) -> None:

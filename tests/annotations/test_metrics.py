@@ -78,7 +78,7 @@ def test_the_auroc_is_the_share_of_right_and_wrong_pairs_in_order(tmp_path):
         for good, bad in zip(right, wrong, strict=True)
     ]
     gold = write_jsonl(tmp_path / "gold.jsonl", [message.as_row() for message in messages])
-    found = evaluate(gold, write_jsonl(tmp_path / "a.jsonl", map(prediction_row, messages, replies)), BOOK)
+    found = evaluate(gold, write_jsonl(tmp_path / "a.jsonl", map(prediction_row, messages, replies, [BOOK] * 60)), BOOK)
     wins = sum((good > bad) + (good == bad) / 2 for good in right for bad in wrong)
     assert found.confidence_auroc == pytest.approx(wins / 60**2)
     for reply in (Reply(answer(MONEY, SORRY), False), Reply(answer(MONEY), False, {MONEY: 0.5})):

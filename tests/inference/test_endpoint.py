@@ -1,4 +1,5 @@
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from pvminer_fast.errors import UserError
 from pvminer_fast.inference.endpoint import Endpoint
 from pvminer_fast.inference.predict import predict
 from pvminer_fast.training.export import export
-from tests.annotations.support import MARKER, read_jsonl, write_jsonl
+from tests.annotations.support import MARKER, answer, read_jsonl, write_jsonl
 from tests.support.launch import environment, free_port
 
 PROMPTER = Prompter(Codebook.load("pv-miner"), "{{ text }}")
@@ -57,8 +58,20 @@ def data(tmp_path):
     return write_jsonl(tmp_path / "data.jsonl", [{"id": index, "text": f"{MARKER} {index}"} for index in range(6)])
 
 
-def ask(url, data, **settings):
-    return predict(Endpoint(url, "m", first_pause=0.001, **settings), data, PROMPTER, data.with_name("out.jsonl"))
+def ask(url, data, overwrite=False, **settings):
+    endpoint = Endpoint(url, "m", first_pause=0.001, **settings)
+    return predict(endpoint, data, PROMPTER, data.with_name("out.jsonl"), overwrite=overwrite)
+
+
+def arguments(data, *options):
+    files = [f"--data={data}", f"--output={data.with_name('out.jsonl')}"]
+    return ["predict", "--model=m", "--codebook=pv-miner", "--template={{ text }}", *files, *options]
+
+
+def command(data, *options):
+    with pytest.raises(SystemExit) as caught:
+        main(arguments(data, *options))
+    return caught.value.code
 
 
 def test_passing_failures_are_retried_and_cut_offs_counted(data):
@@ -119,6 +132,123 @@ def test_a_dead_or_silent_server_is_reported(data, listening, cause):
 def test_a_bad_address_is_refused(url):
     with pytest.raises(UserError, match="must look like"):
         Endpoint(url, "m")
+
+
+def test_null_content_is_no_answer_unless_the_tokens_ran_out(data):
+    odd = {"1": completion(None), "2": completion(None, "length")}
+    with (
+        serve(lambda text, *_: odd.get(text[-1], completion("first"))) as url,
+        pytest.raises(UserError, match=r"1 message.*on 1: the reply's `content` is null"),
+    ):
+        ask(url, data, concurrency=1)
+    with serve(lambda *_: completion("second")) as url:
+        assert [one[:2] for one in ask(url, data)] == [("first", 0), ("second", 0), ("", 1), *[("first", 0)] * 3]
+
+
+def test_overwrite_keeps_no_reply_of_another_server_even_when_it_is_stopped(data):
+    with serve(lambda *_: completion("old")) as url:
+        ask(url, data)
+    with serve(lambda *_: (404, {})) as url:
+        with pytest.raises(UserError, match="status 404"):
+            ask(url, data, overwrite=True)
+        assert [reply.output for reply in ask(url, data)] == ["old"] * 6
+    with (
+        serve(lambda text, *_: completion("new") if text[-1] < "2" else (404, {})) as url,
+        pytest.raises(UserError, match="without --overwrite"),
+    ):
+        ask(url, data, overwrite=True, concurrency=1)
+    with serve(lambda *_: completion("restarted")) as url:
+        assert [reply.output for reply in ask(url, data)] == ["new"] * 2 + ["restarted"] * 4
+
+
+@pytest.mark.parametrize(
+    "refusal", [(400, "The maximum context length is 8 tokens"), (500, "exceeds the context size"), (413, "")]
+)
+def test_a_long_message_stops_no_other_and_can_be_skipped(data, capsys, refusal):
+    asked = []
+
+    def respond(text, *_):
+        asked.append(text[-1])
+        return (refusal[0], {"error": refusal[1] + text}) if text.endswith("1") else completion("fine")
+
+    with serve(respond) as url:
+        error = command(data, f"--endpoint={url}", "--batch-size=1", "--retries=1")
+        assert ("failed on 1" in error, "--skip-too-long" in error, asked) == (True, True, [*"012345"])
+        assert command(data, f"--endpoint={url}", "--skip-too-long") == 0
+    assert asked[6:] == ["1"]
+    assert [row["cut_off"] for row in read_jsonl(data.with_name("out.jsonl"))] == [at == 1 for at in range(6)]
+    assert MARKER not in error + "".join(capsys.readouterr())
+
+
+def test_ctrl_c_ends_the_job_while_requests_are_open(data):
+    waiting, release = threading.Event(), threading.Event()
+
+    def respond(*_):
+        waiting.set()
+        release.wait()
+
+    script = "import signal; signal.signal(2, signal.default_int_handler); import pvminer_fast.cli as c; c.main()"
+    with serve(respond) as url:
+        job = subprocess.Popen([sys.executable, "-c", script, *arguments(data, f"--endpoint={url}")], env=environment())
+        try:
+            assert waiting.wait(120)
+            job.send_signal(signal.SIGINT)
+            assert job.wait(30) == 130
+        finally:
+            release.set()
+            job.kill()
+
+
+def test_a_caller_that_stops_hangs_up_on_the_server(data):
+    with socket.create_server(("127.0.0.1", 0)) as port:
+        endpoint = Endpoint(f"http://127.0.0.1:{port.getsockname()[1]}/v1", "m")
+        replies = endpoint.replies(read_messages(data, None)[:2], PROMPTER)
+        (first := threading.Thread(target=next, args=[replies])).start()
+        with port.accept()[0] as answered, port.accept()[0] as held:
+            for line in (answered, held):
+                line.settimeout(30)
+                request = b""
+                while not request.endswith(b"}"):
+                    request += line.recv(4096)
+            answered.sendall(b"HTTP/1.0 200 OK\r\n\r\n" + json.dumps(completion("")[1]).encode())
+            answered.close()
+            first.join()
+            replies.close()
+            assert held.recv(1) == b""
+
+
+@pytest.mark.parametrize(
+    ("option", "served", "named"),
+    [
+        ("--precision=fp32", True, "--precision needs a local model"),
+        ("--constrained", True, "--constrained needs a local model"),
+        ('--extra-body={"messages": []}', True, "cannot set `messages`"),
+        ('--extra-body={"stream": true}', True, "cannot set `stream`"),
+        ('--extra-body={"top_k": 1}', False, "--extra-body needs --endpoint"),
+        ("--retries=5", False, "--retries needs --endpoint"),
+        ("--timeout=1", False, "--timeout needs --endpoint"),
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_refused_by_name(data, option, served, named):
+    with serve(lambda *_: completion("")) as url:
+        assert named in command(data, option, *[f"--endpoint={url}"] * served)
+
+
+def test_invalid_triples_are_marked_and_counted(tmp_path, capsys):
+    data = write_jsonl(tmp_path / "data.jsonl", [{"text": "Please call me", "TO_PAT_YN": "N"}])
+    expected = {
+        ("CareCoordinationPatient", "None", "call me"): [],
+        ("Phone", "None", "call"): ["unknown_code"],
+        ("SDOH", "signoff", "call"): ["wrong_sub_code"],
+        ("CareCoordinationProvider", "None", "write"): ["wrong_direction", "span_not_in_message"],
+        ("CareCoordinationPatient", "None", "please"): ["span_not_verbatim"],
+        ("CareCoordinationPatient", "None", ""): ["span_not_in_message"],
+    }
+    with serve(lambda *_: completion(answer(*expected))) as url:
+        assert command(data, f"--endpoint={url}") == 0
+    (row,) = read_jsonl(tmp_path / "out.jsonl")
+    assert [(one["valid"], one["problems"]) for one in row["triples"]] == [(not one, one) for one in expected.values()]
+    assert "5 of 6 triples invalid (2 span_not_in_message, 1 unknown_code" in capsys.readouterr().out.splitlines()[-1]
 
 
 def test_transformers_serve_gives_an_exported_models_local_replies(tiny_llama, tmp_path):

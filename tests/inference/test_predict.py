@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 
 from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.annotations.messages import Message, read_messages
 from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.errors import UserError
-from pvminer_fast.inference.predict import predict
+from pvminer_fast.inference.predict import predict, predict_messages
 from tests.annotations.support import answer, read_jsonl, write_jsonl
 
 PROMPTER = Prompter(Codebook.load("pv-miner"), "{{ text }}")
@@ -100,3 +101,41 @@ def test_a_second_job_on_the_same_output_is_refused(data, tmp_path):
 
     with pytest.raises(UserError, match="Another job"):
         predict(Nested(), data, PROMPTER, tmp_path / "out.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("text", "spans", "starts"),
+    [
+        ("Sore arm. Sore leg.", ["Sore", "Sore", "Sore"], [0, 10, 0]),
+        ("Bye for now. Bye", ["Bye for now.", "Bye"], [0, 13]),
+        ("a cough, then a cough", ["then", "cough", "absent", "cough"], [9, 16, None, 2]),
+        ("low dose aspirin", ["low dose aspirin", "aspirin"], [0, 9]),
+    ],
+)
+def test_spans_take_successive_places(tmp_path, text, spans, starts):
+    class Fixed(LastWord):
+        def replies(self, messages, prompter):
+            yield 0, Reply(answer(*(("A", "b", span) for span in spans)), False)
+
+    predict(Fixed(), write_jsonl(tmp_path / "data.jsonl", [{"text": text}]), PROMPTER, tmp_path / "out.jsonl")
+    assert [one["start"] for one in read_jsonl(tmp_path / "out.jsonl")[0]["triples"]] == starts
+
+
+def test_rows_in_memory_are_those_of_the_file(data, tmp_path):
+    found = predict_messages(LastWord(), read_messages(data, None), PROMPTER)
+    assert list(tmp_path.iterdir()) == [data]
+    assert found.replies() == predict(LastWord(), data, PROMPTER, output := tmp_path / "out.jsonl")
+    assert [row | {"format_version": 1} for row in found.rows()] == read_jsonl(output)
+
+
+def test_a_blank_message_gets_the_empty_answer_without_the_model():
+    found = predict_messages(model := LastWord(), [Message("1", ""), Message("2", "a"), Message("3", " \n")], PROMPTER)
+    assert (model.asked, found.replies()[::2]) == (["a"], [Reply(answer(), False)] * 2)
+    assert [row["triples"] for row in found.rows()][::2] == [[], []]
+
+
+def test_overwrite_keeps_the_same_local_models_replies_to_unchanged_messages(data, tmp_path):
+    predict(LastWord(), data, PROMPTER, output := tmp_path / "out.jsonl")
+    write_jsonl(data, [{"text": "three"}, {"text": "four"}])
+    predict(model := LastWord(), data, PROMPTER, output, overwrite=True)
+    assert (model.asked, len(read_jsonl(output))) == (["four"], 2)

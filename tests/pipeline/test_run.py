@@ -220,3 +220,32 @@ def test_a_signal_reaches_the_trainer_and_stops_the_run(tmp_path, number):
     with pytest.raises(UserError, match="Stopped by a signal"):
         processes.train_in_process(config)
     assert (tmp_path / "saved").exists()
+
+
+def test_a_score_that_does_not_apply_stays_out_of_the_choice_its_error_and_the_report(again, monkeypatch):
+    monkeypatch.setattr(whole._Run, "_export", lambda *_: None)
+    one = [{"Code": "SocioEmotionalBehaviour", "Sub-code": "None", "Span": "Sorry"}]
+    for split in ("validation", "test"):
+        rows = [{"patient": f"{split}{at}", "text": f"Sorry {split} {at}", "annotations": one} for at in range(20)]
+        write_jsonl(Path(f"{split}.jsonl"), rows)
+    wrong = answer(("CareCoordinationPatient", "None", "invented"))
+    again.replies = lambda name, row: (
+        json.dumps({"results": one}) if name.startswith("preference") or int(row["text"][-1]) % 2 else wrong
+    )
+    again("data.validation=validation.jsonl")
+    results = Results.load(Path("out/results.json"))
+    assert "mean F1 100.0 against 50.0" in results.verdict
+    assert results.margin == pytest.approx((0.5 * 0.5 / 20) ** 0.5, rel=0.05)
+    page = Path("out/report.html").read_text()
+    assert re.search(r"<th>Sub-code</th>(\s*<td[^>]*>-</td>){3}", page)
+    assert "The Sub-code score does not apply" in page
+
+
+def test_results_that_were_scored_by_other_rules_are_scored_again_without_a_model(again):
+    path, report = Path("out/results.json"), Path("out/report.html")
+    right, stale = path.read_text(), Results.load(path)
+    stale.models["sft"].test.code.f1 = 0.123
+    path.write_text(stale.as_json())
+    report.write_text("12.3")
+    assert again() == []
+    assert (path.read_text(), "Test scores" in report.read_text()) == (right, True)
