@@ -33,7 +33,7 @@ class Clues(NamedTuple):
     output: str
     digests: Sequence[str]  # of its text and its query, where it has them
     direction: Direction | None
-    offsets: Sequence[tuple[str, Place]] = ()  # Spans, and where `predict` found them
+    offsets: Sequence[tuple[str, Place | None]] = ()  # Spans, and where `predict` found them, if it did
 
     @classmethod
     def of(cls, message: Message, output: str = "") -> Self:
@@ -104,7 +104,8 @@ class _Index:
         if one.digests:
             fits = one.agrees_with(Clues.of(message))
         else:  # without an id, the order is checked more strictly afterwards
-            fits = _has_no_id(message) or not message.text or all(locate(span, message.text) for span, _ in one.offsets)
+            found = (locate(span, message.text) for span, place in one.offsets if place)
+            fits = _has_no_id(message) or not message.text or all(found)
         if not fits:
             raise UserError(
                 f"{self._path}: the prediction with the id {message.id} is for another text or TO_PAT_YN than the gold "
@@ -138,13 +139,16 @@ def _check_order(predictions: Sequence[Clues], messages: Sequence[Message], path
     texts = [message.text or message.query for message in messages]
     spans = [sorted((triple.span for triple in answer if triple.span.strip()), key=len) for answer in answers]
     borne_out = [
-        bool(one.offsets or (own and locate(own[-1], text)))
+        any(place for _, place in one.offsets) or bool(own and locate(own[-1], text))
         for one, own, text in zip(predictions, spans, texts, strict=True)
     ]
     unclaimed = [text for text, sure in zip(texts, borne_out, strict=True) if not sure]
     for one, message, own, sure in zip(predictions, messages, spans, borne_out, strict=True):
-        moved = message.text and not all(locate(span, message.text[slice(*place)]) for span, place in one.offsets)
-        if moved or (own and not sure and any(own[-1] in text and all(s in text for s in own) for text in unclaimed)):
+        if one.offsets and message.text:
+            moved = not all(_stands_at(span, place, message) for span, place in one.offsets)
+        else:
+            moved = bool(own) and not sure and any(all(span in text for span in reversed(own)) for text in unclaimed)
+        if moved:
             raise UserError(
                 f"{path} can be matched only by order, and the Spans of its {one.place} are from another message than "
                 f"the gold's {message.place}. {_REMEDY}"
@@ -153,3 +157,7 @@ def _check_order(predictions: Sequence[Clues], messages: Sequence[Message], path
         raise UserError(f"{path} can be matched only by order, and no Span shows that the order is right. {_REMEDY}")
     if doubtful := sum(bool(answer) and not sure for answer, sure in zip(answers, borne_out, strict=True)):
         log.warning("%s is matched by order, which the Spans of %d row(s) neither confirm nor refute.", path, doubtful)
+
+
+def _stands_at(span: str, place: Place | None, message: Message) -> bool:
+    return bool(locate(span, message.text[slice(*place)])) if place else not message.contains(span)

@@ -9,7 +9,7 @@ from pvminer_fast.annotations.alignment import Clues, align, text_digest
 from pvminer_fast.annotations.codebook import Codebook, as_direction
 from pvminer_fast.annotations.matching import comparable, is_verbatim
 from pvminer_fast.annotations.messages import Message, messages_from
-from pvminer_fast.annotations.spans import locate, locate_in_order
+from pvminer_fast.annotations.spans import Place, locate, locate_in_order
 from pvminer_fast.annotations.tables import Row, fold, read_rows
 from pvminer_fast.annotations.triples import Triple, answer_start, parse_output, serialise
 
@@ -98,9 +98,11 @@ def _read_clues(row: Row) -> Clues:
         raise row.error("`TO_PAT_YN` must be Y, N or blank.") from None
     texts = [row.text(column) for column in ("text", *["query", "context"] * ("query" in row))]
     digests = [row.name("text_digest"), *(text_digest(text) for text in texts if text.strip())]
-    offsets = []
+    offsets: list[tuple[str, Place | None]] = []
     for item in row["triples"] if "key" in row and isinstance(row["triples"], list) else ():  # so `predict` wrote it
         match item:
             case {"Span": str(span), "start": int(start), "end": int(end)}:
                 offsets.append((span, (start, end)))
+            case {"Span": str(span), "start": None}:
+                offsets.append((span, None))
     return Clues(row.name("id"), f"row {row.number}", row.text("output"), [*filter(None, digests)], direction, offsets)

@@ -145,3 +145,13 @@ def test_a_sheet_may_stand_for_predictions(tmp_path):
         found = evaluate(gold, sheet, BOOK)
         assert (found.triple.precision, found.triple.recall) == (4 / 5, 1)
         assert dict(found.rates) == {"valid_json": None, "valid_labels": 4 / 5, "verbatim_spans": 1, "cut_off": None}
+
+
+def test_a_span_that_predict_did_not_find_is_no_sign_of_another_order_unless_it_is_there(f1, predicted):
+    rows = predicted(released=True)
+    for at, span in ((0, "bus"), (1, "Hello")):  # a weak model happens to invent another message's word
+        invented = ("SDOH", "EconomicStability", span)
+        rows[at] |= {"output": answer(invented), "triples": [triple(*invented) | {"start": None, "end": None}]}
+    assert f1(GOLD, rows) == 1 / 2
+    with pytest.raises(UserError, match="from another message"):
+        f1([GOLD[1], GOLD[0], *GOLD[2:]], rows)
