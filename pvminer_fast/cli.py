@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from pvminer_fast.commands import compare, method, plan, training
+from pvminer_fast.commands import compare, method, plan, predict, training
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.redaction import describe, redacted_output
 from pvminer_fast.files.storage import reading_group
@@ -20,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # rich tracebacks can print local variables, and so patient text
 )
-for group in (training, method, compare, plan):
+for group in (training, method, predict, compare, plan):
     app.add_typer(group.app)
 
 

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable
 from functools import cached_property
+from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -85,12 +86,24 @@ class Codebook(Section):
     _read_codes = field_validator("codes", mode="before")(_as_labels)
 
     @classmethod
-    def load(cls, source: str | Path) -> Self:
+    def load(cls, source: "str | PathLike[str] | Self") -> Self:
         """Read `pv-miner` or a YAML file."""
+        if not isinstance(source, str | PathLike):
+            return source
+        source = str(source)
         path = DATA_FOLDER / "pv-miner.yaml" if source == "pv-miner" else Path(source).expanduser()
         if not path.is_file():
             raise UserError(f"{source}: no such codebook. Give `pv-miner` or a YAML file's path.")
         return validate(cls, parse_yaml(read_text(path), source, as_written=True), source)
+
+    @classmethod
+    def of(cls, triples: Iterable[Triple]) -> Self:
+        """The labels that occur, each in the spelling that comes first."""
+        codes: dict[str, tuple[str, dict[str, str]]] = {}
+        for code, sub_code, _ in (triple for triple in triples if fold(triple.code)):
+            own = codes.setdefault(fold(code), (code, {}))[1]
+            own.setdefault(fold(sub_code) or fold(NO_SUB_CODE), sub_code if fold(sub_code) else NO_SUB_CODE)
+        return cls.model_validate({"codes": {code: {"sub_codes": [*own.values()]} for code, own in codes.values()}})
 
     @cached_property
     def has_directions(self) -> bool:

@@ -1,5 +1,6 @@
 """The stages that need no model, from file to file. Each is also a command."""
 
+import logging
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -14,18 +15,49 @@ from pvminer_fast.annotations.pairs import KINDS, PairBuilder
 from pvminer_fast.annotations.predictions import read_replies
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.annotations.scores import Evaluation
+from pvminer_fast.annotations.tables import Data, read_rows
 from pvminer_fast.annotations.triples import parse_output
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.writing import write_text
 
+log = logging.getLogger(__name__)
+
 
 def evaluate(
-    gold: Path, predictions: Path, codebook: Codebook, *, baseline: Path | None = None, group_by: str | None = None
+    gold: Data,
+    predictions: Data,
+    codebook: Codebook | None = None,
+    *,
+    baseline: Data | None = None,
+    group_by: str | None = None,
 ) -> Evaluation:
     """Score predictions, alone or against a baseline's. Gold labels outside the codebook are counted, not refused."""
+    if codebook is None:
+        gold, predictions = (list(data) if isinstance(data, Iterator) else data for data in (gold, predictions))
+        codebook = _codebook_for(gold, predictions)
     messages = read_messages(gold, codebook, group_by=group_by, strict=False)
     others = None if baseline is None else read_replies(baseline, messages, codebook)
     return score(messages, read_replies(predictions, messages, codebook), codebook, others)
+
+
+def _codebook_for(gold: Data, predictions: Data) -> Codebook:
+    """`pv-miner`, unless the gold plainly has another: under that one, all its labels would be ignored."""
+    ours = Codebook.load("pv-miner")
+    messages = read_messages(gold, ours, strict=False)
+    triples = [triple for message in messages for triple in message.triples]
+    if 2 * sum(triple.code in ours.codes for triple in triples) >= len(triples):
+        return ours
+    log.warning("No codebook is given, so the labels are those of the gold and the predictions.")
+    unknown = {
+        (item.get("Code"), item.get("Sub-code"))
+        for row in read_rows(predictions)
+        for item in (row["triples"] if isinstance(row["triples"], list) else ())
+        if isinstance(item, dict) and {"unknown_code", "wrong_sub_code"} & {*(item.get("problems") or ())}
+    }
+    predicted = (
+        triple for reply in read_replies(predictions, messages, ours) for triple in parse_output(reply.output).triples
+    )
+    return Codebook.of([*triples, *(triple for triple in predicted if triple[:2] not in unknown)])
 
 
 def write_confusions(gold: Path, predictions: Path, codebook: Codebook, output: Path) -> Confusions:

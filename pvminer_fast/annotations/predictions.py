@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from pvminer_fast.annotations.alignment import Clues, align, text_digest
@@ -10,7 +9,7 @@ from pvminer_fast.annotations.codebook import Codebook, as_direction
 from pvminer_fast.annotations.matching import comparable, is_verbatim
 from pvminer_fast.annotations.messages import Message, messages_from
 from pvminer_fast.annotations.spans import Place, locate, locate_in_order
-from pvminer_fast.annotations.tables import Row, fold, read_rows
+from pvminer_fast.annotations.tables import Data, Row, fold, read_rows
 from pvminer_fast.annotations.triples import Triple, answer_start, parse_output, serialise
 
 
@@ -59,7 +58,7 @@ def read_confidences(triples: Any) -> dict[Triple, float]:
 
 
 def read_replies(
-    source: str | Path, messages: Sequence[Message], codebook: Codebook | None = None, *, same_file: bool = False
+    source: Data, messages: Sequence[Message], codebook: Codebook | None = None, *, same_file: bool = False
 ) -> list[Reply]:
     """The reply to each message. With a codebook, annotated messages may stand for replies.
 

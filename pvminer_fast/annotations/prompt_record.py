@@ -89,7 +89,7 @@ class PromptRecord(BaseModel):
         return Prompter(self.codebook, self.template, shows_direction=shows_direction).frames
 
     def _unfit(self, prompter: Prompter, messages: Sequence[Message]) -> Iterator[str]:
-        shown = not prompter.frames["Y"] == prompter.frames["N"] == prompter.frames[None]
+        shown = prompter.varies_with_direction
         found: dict[str, list[str]] = {}
         for message in (message for message in messages if message.wording):
             direction: Direction | None = message.direction

@@ -62,6 +62,10 @@ class Prompter:
         messages = (Message("", _ANY_TEXT, direction=direction, place="a direction") for direction in _DIRECTIONS)
         return {message.direction: self.user_turn(message).split(_ANY_TEXT) for message in messages}
 
+    @property
+    def varies_with_direction(self) -> bool:
+        return any(frame != self.frames[None] for frame in self.frames.values())
+
     def directions_of(self, chat: Chat) -> list[Direction | None]:
         """Those under which some message would have this prompt."""
         text = chat[-1]["content"] or ""

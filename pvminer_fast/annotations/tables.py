@@ -1,6 +1,7 @@
 """Rows from a file, a `datasets` folder or a program's memory. Nothing is cached and nothing is sent."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from os import PathLike
@@ -69,7 +70,9 @@ def _is_to_predict(row: Row) -> bool:
 
 
 def _file_records(path: Path) -> Records:
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110  (which, unlike pathlib's, takes a name that is too long)
+        if " " in path.name and path.suffix.lower() not in _READERS:  # it may be a message, so it is not shown
+            raise UserError("The data is no file's path. In Python, give a message's text in a list.")
         raise UserError(f"{path}: no such file. Check the path.")
     reader = dataset_records if path.is_dir() else _READERS.get(path.suffix.lower() or ".jsonl")
     if reader is None:

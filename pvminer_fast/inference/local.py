@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.predictions import Reply
+from pvminer_fast.annotations.prompt_record import PromptRecord
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.annotations.triples import serialise
 from pvminer_fast.config import PredictConfig
@@ -27,15 +28,35 @@ _CHUNK = 2048  # messages whose whole prompts are in memory at once
 class LocalModel:
     """A hub name, a model folder or an adapter folder.
 
-    A prompt that fills the model's context is an error; with `skip_too_long` it gets an empty, cut-off reply.
+    A prompt that fills the model's context is an error; with `skip_too_long` it gets an empty, cut-off reply. So is
+    another kind of prompt than the model was trained with, unless `other_prompt` allows it.
     """
 
-    def __init__(self, model: str, settings: PredictConfig | None = None, *, skip_too_long: bool = False) -> None:
-        self._name, self.settings, self._skip_too_long = model, settings or PredictConfig(), skip_too_long
+    def __init__(
+        self,
+        model: str,
+        settings: PredictConfig | None = None,
+        *,
+        skip_too_long: bool = False,
+        base: str | None = None,
+        other_prompt: bool = False,
+    ) -> None:
+        self._name, self._base, self.settings = model, base, settings or PredictConfig()
+        self._skip_too_long, self._other_prompt = skip_too_long, other_prompt
 
     @cached_property
     def _source(self) -> ModelSource:
-        return ModelSource.resolve(self._name)
+        source = ModelSource.resolve(self._name, self._base)
+        check_supported(source)
+        return source
+
+    @property
+    def prompt(self) -> PromptRecord:
+        return self._source.record.prompt if self._source.record else PromptRecord()
+
+    def check(self, prompter: Prompter, messages: Sequence[Message]) -> None:
+        if not self._other_prompt:
+            self.prompt.check(prompter, messages)
 
     def identity(self) -> str:
         return digest(Identity.of(self._source).whole, self.settings.max_new_tokens, self.settings.precision)
@@ -50,8 +71,12 @@ class LocalModel:
         from pvminer_fast.models.merging import load_merged
 
         source, settings = self._source, self.settings
-        check_supported(source)
         chat = ChatTokenizer(source)
+        for message in messages:
+            if marker := chat.marker_in(message.query):
+                raise UserError(
+                    f"{message.place}: `query` holds `{marker}`, a marker of the chat template. Give plain text."
+                )
         grammars = Grammars(chat, prompter.codebook) if settings.constrained else None
         chunks = (map(prompter.chat, messages[start : start + _CHUNK]) for start in range(0, len(messages), _CHUNK))
         prompts = [prompt for chunk in chunks for prompt in chat.prompt_ids(chunk)]

@@ -12,7 +12,7 @@ from pvminer_fast.annotations.messages import Message, read_messages
 from pvminer_fast.annotations.outputs import check_output, write_rows
 from pvminer_fast.annotations.predictions import Reply, prediction_row, read_confidences
 from pvminer_fast.annotations.prompts import Prompter
-from pvminer_fast.annotations.tables import FORMAT_VERSION, json_line, resolve
+from pvminer_fast.annotations.tables import FORMAT_VERSION, Data, json_line, source_of
 from pvminer_fast.annotations.triples import serialise
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.digests import digest
@@ -37,6 +37,8 @@ class Predictions:
 
     def __init__(self, predictor: Predictor, messages: Sequence[Message], prompter: Prompter) -> None:
         self.predictor, self._messages, self._prompter = predictor, messages, prompter
+        if isinstance(predictor, LocalModel):
+            predictor.check(prompter, messages)
         identity = predictor.identity()
         keys = [xxhash.xxh3_128_hexdigest(json.dumps([identity, prompter.chat(one)]).encode()) for one in messages]
         if isinstance(predictor, LocalModel) and predictor.settings.constrained:  # a prompt need not show constraints
@@ -74,21 +76,21 @@ def predict_messages(predictor: Predictor, messages: Sequence[Message], prompter
 
 
 def predict_file(
-    predictor: Predictor, data: Path, prompter: Prompter, output: Path, *, overwrite: bool = False
+    predictor: Predictor, data: Data, prompter: Prompter, output: Path, *, overwrite: bool = False
 ) -> Predictions:
     """Write the predictions for `data` to `output`, keeping those already there for the same model and prompt.
 
     Any others there are an error, unless `overwrite` allows dropping them. A served model is known only by its name,
     so for an endpoint `overwrite` keeps nothing.
     """
-    check_output(output, "key", [resolve(data)])
+    check_output(output, "key", [source_of(data)])
     predictions = Predictions(predictor, read_messages(data, None), prompter)
     complete_file(predictions, output, overwrite=overwrite)
     return predictions
 
 
 def predict(
-    predictor: Predictor, data: Path, prompter: Prompter, output: Path, *, overwrite: bool = False
+    predictor: Predictor, data: Data, prompter: Prompter, output: Path, *, overwrite: bool = False
 ) -> list[Reply]:
     """As `predict_file`, returning each message's reply."""
     return predict_file(predictor, data, prompter, output, overwrite=overwrite).replies()

@@ -79,7 +79,7 @@ class AdapterLayout:
     def named(self, flat: Tensor) -> dict[str, Tensor]:
         """Views under PEFT's names."""
         stacked, bs = self.split(flat)
-        views = {}
+        views: dict[str, Tensor] = {}
         for group, a_stack in stacked.items():
             for name, a in zip(group, a_stack.chunk(len(group), dim=1), strict=True):
                 for layer in (layer for layer in range(self.shape.layers) if (layer, name) in self.targets):

@@ -95,7 +95,8 @@ def is_embedding(name: str) -> bool:
 
 def check_weights(folder: Path, options: Mapping[str, Any], shape: ModelShape) -> None:
     """The file must hold LoRA for exactly the targets, and beside that at most whole embeddings."""
-    sizes, wanted = dict(zip(shape.family.projections, shape.projections, strict=True)), {}
+    sizes = dict(zip(shape.family.projections, shape.projections, strict=True))
+    wanted: dict[str, tuple[int, ...]] = {}
     for layer, name in targets(options, shape):
         (a, b), (inputs, outputs) = lora_names(shape, layer, name), sizes[name]
         wanted |= {a: (options["r"], inputs), b: (outputs, options["r"])}

@@ -20,7 +20,7 @@ from pvminer_fast.batching.dataset import prepare_examples, training_tokenizer
 from pvminer_fast.batching.steps import token_saving
 from pvminer_fast.batching.tokens import TokenizedExample
 from pvminer_fast.config import Config
-from pvminer_fast.pipeline.records import Record
+from pvminer_fast.files.records import Record
 
 # Accents, symbols, typographic marks and emoji in UTF-8 as Windows-1252 shows them, and the mark of a lost character.
 _GARBLED = re.compile("[\u00c2\u00c3][\u00a0-\u00bf]|\u00e2\u20ac|\u00f0\u0178|\ufffd")

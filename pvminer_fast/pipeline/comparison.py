@@ -13,7 +13,7 @@ from pvminer_fast.annotations.metrics import interval, resampled_f1, score
 from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.scores import METRICS, Difference, Evaluation
 from pvminer_fast.config.arms import BASELINE, CONTROL
-from pvminer_fast.pipeline.records import Record
+from pvminer_fast.files.records import Record
 
 
 class Trial(NamedTuple):

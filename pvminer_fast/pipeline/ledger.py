@@ -63,6 +63,10 @@ class Ledger:
         self._record(name, key, finished=True)
         return path / result
 
+    def knows(self, name: str, key: str) -> bool:
+        """Whether the stage was started under this key, last or before."""
+        return self._stages.get(name, ("",))[0] == key or self._aside(name, key).exists()
+
     def keys(self, without: str) -> dict[str, str]:
         return {name: key for name, (key, _) in self._stages.items() if name != without}
 

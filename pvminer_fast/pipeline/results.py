@@ -5,8 +5,8 @@ from statistics import fmean
 from pydantic import BaseModel, computed_field
 
 from pvminer_fast.annotations.scores import Difference, Evaluation
+from pvminer_fast.files.records import Record
 from pvminer_fast.pipeline.phrases import percent
-from pvminer_fast.pipeline.records import Record
 
 HELD_OUT = ("validation", "test")
 

@@ -109,7 +109,7 @@ class _Run(Stages):
         def work(path: Path) -> None:
             from pvminer_fast.training.export import export
 
-            export(str(model), path)
+            export(str(model), path, base=self.base_of(model))
 
         self.ledger.stage("model", self.digest_of(model), work)
 

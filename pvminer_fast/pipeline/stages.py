@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from pvminer_fast.annotations import files
-from pvminer_fast.annotations.examples import holds_pairs, prompter_for
+from pvminer_fast.annotations.conversations import holds_pairs
+from pvminer_fast.annotations.examples import prompter_for
 from pvminer_fast.annotations.messages import Message, read_messages
 from pvminer_fast.annotations.outputs import write_rows
 from pvminer_fast.annotations.splits import split_messages
@@ -19,7 +20,9 @@ from pvminer_fast.files.digests import digest, file_digest, remembered_digests
 from pvminer_fast.files.locks import lock_folder
 from pvminer_fast.files.writing import write_text
 from pvminer_fast.models.identity import Identity
-from pvminer_fast.models.source import ModelSource
+from pvminer_fast.models.peft_files import ADAPTER_CONFIG
+from pvminer_fast.models.source import ModelSource, read_json
+from pvminer_fast.models.support import check_supported
 from pvminer_fast.pipeline.check import Findings, check
 from pvminer_fast.pipeline.ledger import Ledger
 from pvminer_fast.pipeline.processes import predict_in_process, train_in_process
@@ -38,12 +41,16 @@ Splits = Mapping[str, list[Message]]
 
 def read_splits(config: Config) -> Splits:
     """The three splits. One that the config does not name is held out from `data.train`."""
-    splits, codebook = {}, prompter_for(config).codebook
+    splits, prompter = {}, prompter_for(config)
     for name in SPLITS:
         if path := getattr(config.data, name):
             if holds_pairs(next(read_rows(path))):
                 raise UserError(f"{path} holds pairs, and this needs annotated messages. Use `pvminer-fast train`.")
-            splits[name] = read_messages(path, codebook, group_by=config.data.group_by)
+            splits[name] = read_messages(path, prompter.codebook, group_by=config.data.group_by)
+    directed = {name: {message.direction is not None for message in own} for name, own in splits.items()}
+    if directed["train"] == {True} and {False} in directed.values() and prompter.varies_with_direction:
+        lacking = next(name for name, seen in directed.items() if seen == {False})
+        raise UserError(f"data.{lacking} has no TO_PAT_YN, which every prompt of data.train shows. Add the column.")
     if shares := {name: share for name, share in config.split if name not in splits}:
         splits |= split_messages(splits["train"], shares, config.seed)
     return splits
@@ -82,10 +89,21 @@ class Stages:
     def predictions(self, model: str, split: str) -> Path:
         return self.ledger.folder / predictions_name(model, split)
 
-    def digest_of(self, model: str | Path) -> str:
-        return Identity.of(
-            ModelSource.resolve(str(model)), partial(remembered_digests, known=self.ledger.weights)
-        ).whole
+    @cached_property
+    def _source(self) -> ModelSource:
+        source = ModelSource.resolve(self.config.model, self.config.base_model)
+        check_supported(source)
+        return source
+
+    def base_of(self, model: Path) -> str | None:
+        """Of an adapter that a stage trained: the config's base, wherever that was then."""
+        return self._source.base_name if (model / ADAPTER_CONFIG).exists() else None
+
+    def digest_of(self, model: Path) -> str:
+        return self._digest(ModelSource.resolve(str(model), self.base_of(model)))
+
+    def _digest(self, source: ModelSource) -> str:
+        return Identity.of(source, partial(remembered_digests, known=self.ledger.weights)).whole
 
     def check(self) -> None:
         """Find now what would stop a later stage."""
@@ -105,12 +123,18 @@ class Stages:
 
     def train_further(self, name: str, config: Config, model: Path, pairs: Path) -> Path:
         data = config.data.model_copy(update={"train": pairs})
-        return self._train(name, config.model_copy(update={"model": str(model), "data": data}))
+        return self._train(
+            name, config.model_copy(update={"model": str(model), "base_model": self.base_of(model), "data": data})
+        )
 
     def _train(self, name: str, config: Config) -> Path:
-        base_name = ModelSource.resolve(config.model).base_name
-        inputs = self.digest_of(config.model), file_digest(config.data.train)
-        key = digest(config.result_settings, base_name, *inputs, self.prompt_key)
+        source = ModelSource.resolve(config.model, config.base_model)
+        inputs = self._digest(source), file_digest(config.data.train), self.prompt_key
+        # A base is known by its contents. Version 1 of the ledger also has keys with the name that it had then.
+        saved = self.ledger.folder / name / "adapter" / ADAPTER_CONFIG
+        names = ["", source.base_name, *([read_json(saved).get("base_model_name_or_path")] if saved.exists() else [])]
+        keys = [digest(config.result_settings, base_name, *inputs) for base_name in names]
+        key = next((key for key in keys if self.ledger.knows(name, key)), keys[0])
 
         def work(folder: Path) -> None:
             train_in_process(config.model_copy(update={"output_dir": folder}))
@@ -122,7 +146,12 @@ class Stages:
         return digest(settings, self.digest_of(model), file_digest(self.split(split)), self.prompt_key)
 
     def predict(self, name: str, model: Path, split: str) -> Path:
-        work = partial(predict_in_process, self.config, model, self.split(split))
+        work = partial(
+            predict_in_process,
+            self.config.model_copy(update={"base_model": self.base_of(model)}),
+            model,
+            self.split(split),
+        )
         return self.ledger.stage(predictions_name(name, split), self.prediction_key(model, split), work)
 
     def pairs(self, pairs: PairsConfig, name: str = "pairs.jsonl") -> Path:

@@ -1,0 +1,80 @@
+"""From the options of `predict`, on the command line or in Python, to its predictions."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pvminer_fast.annotations.codebook import Codebook
+from pvminer_fast.annotations.messages import read_messages
+from pvminer_fast.annotations.prompt_record import PromptRecord
+from pvminer_fast.annotations.tables import Data
+from pvminer_fast.config import PredictConfig
+from pvminer_fast.config.schema import validate
+from pvminer_fast.errors import UserError
+from pvminer_fast.inference.endpoint import Endpoint
+from pvminer_fast.inference.local import LocalModel
+from pvminer_fast.inference.predict import Predictions, Predictor, predict_file, predict_messages
+
+
+def predict_with(
+    model: str | os.PathLike[str],
+    data: Data,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    codebook: str | os.PathLike[str] | Codebook | None = None,
+    template: str | os.PathLike[str] | None = None,
+    system: str | None = None,
+    other_prompt: bool = False,
+    base: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    skip_too_long: bool = False,
+    endpoint: str | None = None,
+    retries: int | None = None,
+    timeout: float | None = None,
+    extra_body: Mapping[str, Any] | None = None,
+    **decoding: Any,
+) -> Predictions:
+    """`decoding` holds keys of the config's `predict` section."""
+    predictor: Predictor
+    settings = validate(PredictConfig, decoding, "predict")
+    options: dict[str, Any] = {"retries": retries, "timeout": timeout, "extra_body": extra_body}
+    served = {name: value for name, value in options.items() if value is not None}
+    if endpoint is None:
+        _refuse(served, "needs --endpoint. Leave it out for a local model.")
+        predictor = LocalModel(
+            str(model),
+            settings,
+            skip_too_long=skip_too_long,
+            base=str(base) if base else None,
+            other_prompt=other_prompt,
+        )
+        record = predictor.prompt
+    else:
+        local = {
+            "constrained": settings.constrained,
+            "precision": settings.precision != "auto",
+            "base": base,
+            "other_prompt": other_prompt,
+        }
+        _refuse(
+            {name: value for name, value in local.items() if value},
+            "needs a local model. Leave out either it or --endpoint.",
+        )
+        served |= {"skip_too_long": skip_too_long, "api_key": os.environ.get("PVMINER_API_KEY")}
+        predictor, record = (
+            Endpoint(endpoint, str(model), settings.max_new_tokens, settings.batch_size, **served),
+            PromptRecord(),
+        )
+    prompter = record.prompter(
+        Codebook.load(codebook) if codebook else None, str(template) if template else None, system
+    )
+    if output is not None:
+        return predict_file(predictor, data, prompter, Path(output).expanduser(), overwrite=overwrite)
+    _refuse({"overwrite": True} if overwrite else {}, "needs an output.")
+    return predict_messages(predictor, read_messages(data, None), prompter)
+
+
+def _refuse(given: Mapping[str, object], why: str) -> None:
+    for name in given:
+        raise UserError(f"--{name.replace('_', '-')} {why}")
