@@ -42,11 +42,27 @@ def test_a_fit_to_three_models_predicts_the_fourth():
 
 def test_a_users_results_move_the_plan_and_are_named(plan, tmp_path):
     for workload in ("long", "short"):
-        append_result(tmp_path / "results.jsonl", invented("llama-3.1-8b", workload, 200e12, device="NVIDIA H100 PCIe"))
+        append_result(
+            tmp_path / "results.jsonl",
+            invented(
+                "llama-3.1-8b",
+                workload,
+                200e12,
+            ),
+        )
     one, eight = (plan("--model", "llama-3.1-8b", "--gpus", count, "--results", tmp_path) for count in (1, 8))
     assert one["step_seconds"] == pytest.approx(invented("llama-3.1-8b", "long", 200e12).median, rel=0.1)
     assert (one["basis"], eight["basis"]) == ("extrapolated", "projected")
-    assert str(tmp_path) in one["advice"][-1] and "H100 PCIe" in one["advice"][-1]
+    assert str(tmp_path) in one["advice"][-1] and "H100 80GB" in one["advice"][-1]
+
+
+@pytest.mark.parametrize(
+    ("device", "gpu"), [("NVIDIA RTX 4090", "a100"), ("NVIDIA H100 PCIe", "h100"), ("NVIDIA GH200 480GB", "h200")]
+)
+def test_results_from_an_unknown_gpu_only_project(plan, tmp_path, device, gpu):
+    append_result(tmp_path / "results.jsonl", invented("llama-3.1-8b", "long", 200e12, device=device))
+    answer = plan("--model", "llama-3.1-8b", "--gpu", gpu, "--results", tmp_path)
+    assert answer["basis"] == "projected" and device in answer["advice"][-1]
 
 
 @pytest.mark.parametrize(
