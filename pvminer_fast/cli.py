@@ -2,15 +2,19 @@
 
 import errno
 import logging
+import os
 import resource
+import signal
 import sys
+from typing import NoReturn
 
 import typer
 
 from pvminer_fast.commands import compare, method, plan, predict, training
-from pvminer_fast.errors import UserError
+from pvminer_fast.errors import STOPPED_STATUS, Stopped, UserError
 from pvminer_fast.files.redaction import describe, redacted_output
 from pvminer_fast.files.storage import reading_group
+from pvminer_fast.training.stopping import handling
 
 _MENDABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 
@@ -24,6 +28,16 @@ for group in (training, method, predict, compare, plan):
     app.add_typer(group.app)
 
 
+def _exit_stopped(stop: Stopped) -> NoReturn:
+    os.write(2, f"{stop}\n".encode())  # a signal can arrive in the middle of a `print`
+    sys.exit(STOPPED_STATUS)
+
+
+def _stop_now(number: int, frame: object) -> None:
+    """Outside training there is nothing to save first, as every file is written whole or not at all."""
+    _exit_stopped(Stopped(f"({signal.Signals(number).name})"))
+
+
 def main(arguments: list[str] | None = None) -> None:
     log = logging.getLogger("pvminer_fast")
     log.handlers, log.propagate = [logging.StreamHandler()], False
@@ -31,8 +45,10 @@ def main(arguments: list[str] | None = None) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))  # a core holds the data
     try:
         reading_group()  # a wrong name is refused before the work, not at its first file
-        with redacted_output():
+        with redacted_output(), handling([signal.SIGTERM, signal.SIGUSR1], _stop_now):
             app(arguments, prog_name="pvminer-fast")
+    except Stopped as stop:
+        _exit_stopped(stop)
     except UserError as error:
         sys.exit(f"error: {error}")
     except (SystemExit, KeyboardInterrupt):

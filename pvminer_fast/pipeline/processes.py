@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,8 +14,9 @@ import yaml
 
 import pvminer_fast
 from pvminer_fast.config import Config
-from pvminer_fast.errors import UserError
+from pvminer_fast.errors import STOPPED_STATUS, Stopped, UserError
 from pvminer_fast.files.storage import make_folder
+from pvminer_fast.training.stopping import STOP_SIGNALS, handling
 
 
 def train_in_process(config: Config) -> None:
@@ -53,7 +53,9 @@ def _spell(options: Mapping[str, object]) -> list[str]:
 
 
 def _wait(command: Sequence[str], what: str) -> None:
-    """Run the command. SIGTERM and SIGUSR1 go on to it as SIGTERM, on which training saves and stops."""
+    """Run the command. SIGTERM and SIGUSR1 go on to it, and training then saves and stops."""
+    # srun kills its tasks on SIGTERM, and hands SIGUSR1 to them. The other launchers hand on only SIGTERM.
+    stop = signal.SIGUSR1 if any(Path(word).name == "srun" for word in command) else signal.SIGTERM
     children: list[subprocess.Popen[bytes]] = []
     received, ranks = [], []
 
@@ -62,22 +64,25 @@ def _wait(command: Sequence[str], what: str) -> None:
         for child in children if number != signal.SIGINT else ():  # a terminal sends Ctrl-C to the child itself
             with suppress(psutil.NoSuchProcess):
                 ranks.extend(psutil.Process(child.pid).children(recursive=True))
-            child.terminate()
+            child.send_signal(stop)
 
-    numbers = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT] * (threading.current_thread() is threading.main_thread())
-    earlier = {number: signal.signal(number, forward) for number in numbers}
     try:
-        children.append(subprocess.Popen(command, stdout=2))  # our own standard output is for the scores
-        if received:
-            children[0].terminate()
-        status = children[0].wait()
+        with handling(STOP_SIGNALS, forward):
+            children.append(subprocess.Popen(command, stdout=2))  # our own standard output is for the scores
+            if received:
+                children[0].send_signal(stop)
+            status = children[0].wait()
+            psutil.wait_procs(ranks)  # `deepspeed` dies at once, and they are still saving
     except OSError as error:
         raise UserError(f"launcher: cannot start `{command[0]}`: {error.strerror}.") from None
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
-    psutil.wait_procs(ranks)  # `deepspeed` dies at once, and they are still saving
-    if received:
-        raise UserError("Stopped by a signal. Run the same command again to resume.")
+    # A scheduler may signal the child alone, even before it can handle that. A launcher then reports 128 + the number.
+    if received or status in (
+        STOPPED_STATUS,
+        -signal.SIGTERM,
+        -signal.SIGUSR1,
+        128 + signal.SIGTERM,
+        128 + signal.SIGUSR1,
+    ):
+        raise Stopped(f"in {what.lower()}")
     if status:
         raise UserError(f"{what} ended with status {status}; the cause is above. The same command resumes.")

@@ -5,15 +5,17 @@ flattened. So it holds no frozen weight and no code, and opens on any number of 
 """
 
 import json
+from itertools import product
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from pvminer_fast.errors import UserError
-from pvminer_fast.files.storage import abandon, begin, check_version, os_errors, partial_path, publish, remove
+from pvminer_fast.files.storage import abandon, begin, check_version, os_errors, partial_path, publish, remove, sync
 from pvminer_fast.training import ranks
-from pvminer_fast.training.engine import MOMENTS
+from pvminer_fast.training.engine import MOMENTS, Engine
 from pvminer_fast.training.trainer import Trainer
 
 VERSION = 1
@@ -43,6 +45,36 @@ def prune_checkpoints(folder: Path, keep: int) -> None:
         remove(old)
 
 
+def _gather_own(engine: Engine, names: list[str]) -> dict[str, Tensor]:
+    """Gather each of the parameters, and keep the one at this rank's place, if there is one."""
+    own = {}
+    for (place, name), part in product(enumerate(names), PARTS):
+        whole = engine.whole(name, part)
+        if place == ranks.rank():
+            own[part] = whole.flatten().cpu()
+    return own
+
+
+def _write_parameters(engine: Engine, folder: Path) -> str | None:
+    """Return why this rank could not write, if so. It still gathers with the others, so that all stop together.
+
+    In a round each rank gets one parameter, and then all write at once, with no collective between the writes. A round
+    takes as long as its largest file, so parameters of one size go together.
+    """
+    names, failure = sorted(engine.parameters, key=engine.size, reverse=True), None
+    for start in range(0, len(names), ranks.count()):
+        if (tensors := _gather_own(engine, names[start : start + ranks.count()])) and not failure:
+            path = folder / f"{names[start + ranks.rank()]}.safetensors"
+            try:
+                with os_errors(path):
+                    save_file(tensors, path)
+                sync(path)  # the first rank cannot flush what another node has cached
+            except OSError as error:
+                failure = error.strerror
+        del tensors
+    return failure
+
+
 def save_checkpoint(trainer: Trainer, folder: Path) -> None:
     checkpoint = folder / f"step-{trainer.done:08d}"
     partial, engine = partial_path(checkpoint), trainer.engine
@@ -54,16 +86,7 @@ def save_checkpoint(trainer: Trainer, folder: Path) -> None:
         prune_checkpoints(folder, trainer.config.training.keep_checkpoints)
 
     ranks.on_first(lambda: begin(checkpoint).mkdir())
-    failure = None  # a rank that cannot write goes on gathering with the others, so that all stop together
-    for index, name in enumerate(engine.parameters):
-        tensors = {part: engine.whole(name, part).flatten() for part in PARTS}
-        if index % ranks.count() == ranks.rank() and not failure:
-            try:
-                with os_errors(checkpoint):
-                    save_file(tensors, partial / f"{name}.safetensors")
-            except OSError as error:
-                failure = error.strerror
-    if failure := next(filter(None, ranks.from_all(failure)), None):
+    if failure := next(filter(None, ranks.from_all(_write_parameters(engine, partial))), None):
         ranks.on_first(lambda: abandon(checkpoint))
         raise UserError(f"Cannot write {checkpoint}: {failure}. Earlier checkpoints are whole; mend that and resume.")
     ranks.on_first(finish)

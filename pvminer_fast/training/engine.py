@@ -6,11 +6,13 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed import utils as zero
-from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
 from pvminer_fast.config.schema import merge
+from pvminer_fast.config.zero import given_settings
+from pvminer_fast.errors import UserError
 from pvminer_fast.models.memory import SUB_GROUP
+from pvminer_fast.training import deepspeed_private as private
 from pvminer_fast.training import ranks
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.scorer import Scorer
@@ -48,7 +50,11 @@ def deepspeed_config(setup: Setup) -> dict[str, Any]:
         "timers": {"throughput": {"enabled": False}},  # it waits for the device at every micro-batch
         "zero_optimization": zero_settings,
     }
-    return merge(generated, setup.config.deepspeed)
+    merged = merge(generated, given_settings(setup.config.deepspeed))
+    group = merged["zero_optimization"].get("zero_hpz_partition_size", 1)
+    if 1 < group < ranks.count() and ranks.count() % group:
+        raise UserError(f"`zero_hpz_partition_size` is {group}. It must divide the number of ranks, {ranks.count()}.")
+    return merged
 
 
 class Engine:
@@ -67,11 +73,7 @@ class Engine:
             self.parameters.values(), weight_decay=setup.config.training.weight_decay, fused=True
         )
         self.deepspeed, *_ = deepspeed.initialize(model=scorer, optimizer=self._adam, config=deepspeed_config(setup))
-        stream = self.deepspeed.optimizer.reduce_and_partition_stream  # None on a CPU
-        if stream is not None and not self.deepspeed.optimizer.offload_optimizer:
-            # After each backward, ZeRO-3 makes the host wait for this stream. While the gradients stay on the GPU,
-            # it is enough that later kernels do. The object is DeepSpeed's own, also where it names the default stream.
-            stream.synchronize = lambda: get_accelerator().current_stream().wait_stream(stream)
+        private.spare_the_host_a_wait(self.deepspeed)
 
     def backward(self, loss: Tensor) -> None:
         """Add to the step's gradient, which is the sum over micro-batches and ranks."""
@@ -91,27 +93,31 @@ class Engine:
             return zero.safe_get_full_optimizer_state(parameter, part)
         return zero.safe_get_full_fp32_param(parameter)
 
+    def size(self, name: str) -> int:
+        return private.whole_size(self.parameters[name])
+
     def assign(self, name: str, flat: Any, part: str = "weight") -> None:
         """Set a `weight` or a moment from its flattened values, of which only this rank's slice is read."""
-        parameter: Any = self.parameters[name]
-        length = parameter.ds_tensor.numel()
-        start = min(ranks.rank() * length, parameter.ds_numel)
-        own = flat[start : min(start + length, parameter.ds_numel)]
+        parameter, size = self.parameters[name], self.size(name)
+        length = private.shard(parameter).numel()
+        start = min(ranks.rank() * length, size)
+        own = flat[start : min(start + length, size)]
         own = nn.functional.pad(own, (0, length - len(own)))
         if part in MOMENTS:
             zero.safe_set_local_optimizer_state(parameter, own, part)
         else:
             zero.safe_set_local_fp32_param(parameter, own)
-            parameter.ds_tensor.copy_(own)
-            parameter.partition(has_been_updated=False)  # drops a stale gathered copy
+            private.shard(parameter).copy_(own)
+            private.drop_copies(parameter)
 
     def start_adam(self, step: int) -> None:
         """Create the state that Adam would have after `step` updates, for `assign` to fill."""
-        for flat in self.deepspeed.optimizer.fp32_partitioned_groups_flat:
+        for flat in private.master_weights(self.deepspeed):
             moments = {moment: torch.zeros_like(flat) for moment in MOMENTS}
             self._adam.state[flat] = {"step": torch.tensor(float(step), device=flat.device), **moments}
 
     def close(self) -> None:
         scorer = self.deepspeed.module
         self.deepspeed.destroy()
+        private.forget_hpz_group()
         vars(scorer).clear()  # DeepSpeed's hooks keep it alive, and would keep the model with it

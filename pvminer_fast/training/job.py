@@ -11,7 +11,7 @@ from tqdm import tqdm
 from pvminer_fast.batching.steps import Examples, steps_per_epoch, token_saving
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.config import Config
-from pvminer_fast.errors import UserError
+from pvminer_fast.errors import Stopped, UserError
 from pvminer_fast.files.digests import remembered_digests
 from pvminer_fast.models.adapter import AdapterLayout
 from pvminer_fast.models.identity import Identity
@@ -19,13 +19,15 @@ from pvminer_fast.models.precision import choose_dtype
 from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.training import ranks
 from pvminer_fast.training.checkpoints import load_checkpoint, save_checkpoint
+from pvminer_fast.training.job_record import needs_audit
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.metrics_log import MetricsLog
 from pvminer_fast.training.model import load_model
 from pvminer_fast.training.output_dir import OutputDir, run_identity
 from pvminer_fast.training.reference import ReferenceCache
+from pvminer_fast.training.reference_audit import audit_reference
 from pvminer_fast.training.saving import save_output
-from pvminer_fast.training.stopping import Stopped, StopSignal, stop_signal
+from pvminer_fast.training.stopping import StopSignal, stop_signal
 from pvminer_fast.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -48,9 +50,10 @@ def run_job(config: Config, tokenizer: ChatTokenizer, examples: Examples, valida
         progress = ranks.on_first(
             lambda: output.claim(run_identity(config, examples, fingerprint, resolved), validation)
         )
-        if progress == output.result:
-            log.info("Already trained: %s", output.result)
-            return output.result
+        finished, shared = progress == output.result, config.training.reference_cache
+        adapter_in_reference = adapter is not None and config.objective.uses_reference
+        if finished and not (adapter_in_reference and ranks.on_first(lambda: needs_audit(output.path, bool(shared)))):
+            return _already_trained(output)
 
         stop.check("while starting")
         setup = Setup.resolve(config, source.config, source.adapter_config)  # probes the kernels
@@ -61,14 +64,23 @@ def run_job(config: Config, tokenizer: ChatTokenizer, examples: Examples, valida
         )
         with closing(trainer.engine), _out_of_memory("Training", remedies):
             _describe(trainer, precision)
-            cache_folder = config.training.reference_cache or output.path / "reference"
-            _score_reference(trainer, ReferenceCache(cache_folder, fingerprint, precision), stop)
+            cache = ReferenceCache(shared or output.path / "reference", fingerprint, precision)
+            if adapter_in_reference:
+                audit_reference(trainer, cache, output.path)
+            if finished:
+                return _already_trained(output)
+            _score_reference(trainer, cache, stop)
             if progress:  # only now, as the reference is the model before any step
                 load_checkpoint(trainer, progress)
                 log.info("Resuming after step %d.", trainer.done)
             _train(trainer, output, tokenizer, stop)
             save_output(trainer, output.result, tokenizer)
         log.info("Saved %s", output.result)
+    return output.result
+
+
+def _already_trained(output: OutputDir) -> Path:
+    log.info("Already trained: %s", output.result)
     return output.result
 
 

@@ -1,6 +1,5 @@
 """`output_dir`: one job at a time, and never a mixture of two different runs."""
 
-import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -16,15 +15,14 @@ from pvminer_fast.config.schema import flatten
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.guards import OTHER_OUTPUT_DIR, refuse_overwrite
 from pvminer_fast.files.locks import lock_folder
-from pvminer_fast.files.storage import abandon_all, atomic, check_version
+from pvminer_fast.files.storage import abandon_all
 from pvminer_fast.training import ranks
 from pvminer_fast.training.checkpoints import complete_checkpoints, prune_checkpoints
+from pvminer_fast.training.job_record import read_record, reference_state, write_record
 from pvminer_fast.training.reference import example_key
 from pvminer_fast.training.versions import versions
 
 log = logging.getLogger(__name__)
-VERSION = 1
-RECORD_FILE = "resolved_config.json"
 _OURS = ("adapter", "adapters", "model", "checkpoints", "metrics.jsonl", "validation.jsonl")
 # With the file's rows, these make the examples.
 _EXAMPLE_KEYS = ("data.codebook", "data.system", "data.template", "data.max_tokens", "data.too_long", "pairs.kinds")
@@ -45,7 +43,6 @@ class OutputDir:
         self.config, self.path = config, config.output_dir
         self.checkpoints, self.adapters = self.path / "checkpoints", self.path / "adapters"
         self.result = self.path / ("adapter" if config.lora else "model")
-        self._record = self.path / RECORD_FILE
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -59,14 +56,14 @@ class OutputDir:
 
     def claim(self, identity: Mapping[str, Any], validation: Examples) -> Path | None:
         """Record this run, and return what it can go on from: its result, its last checkpoint or nothing."""
-        earlier = self._read_record()
+        earlier = read_record(self.path)
         data = self.config.data
         inputs = data.train, data.validation, data.test, self.config.model
         for name in _OURS:
             refuse_overwrite(self.path / name, lambda _: bool(earlier), OTHER_OUTPUT_DIR, inputs)
         finished = [path for path in (self.path / "adapter", self.path / "model") if path.exists()]
         progress = [*complete_checkpoints(self.checkpoints), *finished]
-        if progress or any(self.adapters.glob("step-*")):
+        if begun := progress or any(self.adapters.glob("step-*")):
             self._refuse_changes(earlier, identity)
         for name in _OURS:  # what a killed job was writing or pruning
             abandon_all(self.path, name)
@@ -77,23 +74,9 @@ class OutputDir:
             if earlier.get("validation", validated_on) != validated_on:
                 self._set_validation_aside()
             contents = {"config": self.config.model_dump(mode="json"), "identity": identity, "validation": validated_on}
-            with atomic(self._record) as partial:
-                partial.write_text(
-                    json.dumps({"version": VERSION, **contents, "versions": versions()}, indent=2) + "\n"
-                )
+            reference = reference_state(earlier) if begun else "sound"
+            write_record(self.path, contents | {"reference": reference, "versions": versions()})
         return progress[-1] if progress else None
-
-    def _read_record(self) -> dict[str, Any]:
-        if not self._record.exists():
-            return {}
-        try:
-            earlier = json.loads(self._record.read_bytes())
-            check_version(self._record, earlier["version"], VERSION)
-            return earlier | {key: dict(earlier[key]) for key in ("config", "identity")}
-        except (ValueError, LookupError, TypeError):
-            raise UserError(
-                f"{self._record} is damaged, or this command did not write it. {OTHER_OUTPUT_DIR}"
-            ) from None
 
     def _refuse_changes(self, earlier: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
         before, now = (dict(flatten(values)) for values in (earlier["config"], self.config.model_dump(mode="json")))

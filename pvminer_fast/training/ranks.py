@@ -34,6 +34,8 @@ def process_group() -> Iterator[None]:
     """Join the other ranks. The group stays open until the process ends, as DeepSpeed remembers it."""
     import deepspeed
 
+    from pvminer_fast.training.deepspeed_private import without_compiled_ops
+
     global _own_group
     _read_launcher()
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's calls
@@ -61,10 +63,8 @@ def process_group() -> Iterator[None]:
             timeout=timedelta(hours=1),  # NCCL's 10 minutes can pass while the first rank writes a large model
         )
         _own_group = True
-    # Reading this table would run a compiler probe for each op, and then build one that takes half a minute.
-    deepspeed.ops.__compatible_ops__ = {}
-    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
-    del deepspeed.ops.__compatible_ops__
+    with without_compiled_ops():
+        deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
     atexit.unregister(_close)
     yield  # a failing rank exits without a barrier or a teardown, which the others might never join
     if _own_group:

@@ -1,6 +1,6 @@
 """The reference model's per-token log-probs, stored by content so that no second model is ever held."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from uuid import uuid4
 
@@ -13,6 +13,7 @@ from pvminer_fast.batching.tokens import TokenizedExample
 from pvminer_fast.files.storage import atomic, check_version
 
 VERSION = 1
+_MARK = "adapter_applied"  # files without it are an earlier release's; see `reference_audit`
 
 
 def example_key(example: TokenizedExample) -> str:
@@ -26,19 +27,27 @@ class ReferenceCache:
 
     def __init__(self, folder: Path, fingerprint: str, precision: str) -> None:
         self.folder = folder / f"{fingerprint}-{precision}"
+        self.distrusted: set[Path] = set()
 
-    def read(self, keys: Sequence[str]) -> dict[str, np.ndarray]:
+    def _files(self, keys: Sequence[str], *, marked: bool) -> Iterator[tuple[Path, dict[str, np.ndarray]]]:
         wanted = set(keys)
-        found: dict[str, np.ndarray] = {}
-        for path in sorted(self.folder.glob("*.safetensors")):
+        for path in sorted({*self.folder.glob("*.safetensors")} - self.distrusted):
             try:
                 with safe_open(path, "numpy") as file:
                     check_version(path, int(file.metadata()["version"]), VERSION)
-                    found |= {key: file.get_tensor(key) for key in wanted.intersection(file.keys())}
+                    if (_MARK in file.metadata()) == marked and (present := wanted.intersection(file.keys())):
+                        yield path, {key: file.get_tensor(key) for key in present}
             except SafetensorError:  # cut short by a copy; its examples are scored again
                 continue
-        return found
+
+    def unmarked(self, keys: Sequence[str]) -> dict[Path, dict[str, np.ndarray]]:
+        """What each file of an earlier release holds of these keys."""
+        return dict(self._files(keys, marked=False))
+
+    def read(self, keys: Sequence[str]) -> dict[str, np.ndarray]:
+        files = (*self._files(keys, marked=False), *self._files(keys, marked=True))
+        return {key: values for _, found in files for key, values in found.items()}
 
     def write(self, logprobs: Mapping[str, np.ndarray]) -> None:
         with atomic(self.folder / f"{uuid4().hex}.safetensors") as partial:  # another job may be writing the same
-            save_file(dict(logprobs), partial, {"version": str(VERSION)})
+            save_file(dict(logprobs), partial, {"version": str(VERSION), _MARK: "yes"})

@@ -2,21 +2,17 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 
 import psutil
 
-from pvminer_fast.errors import UserError
+from pvminer_fast.errors import Stopped
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _LAUNCHERS = {"deepspeed", "deepspeed.launcher.launch", "torchrun", "torch.distributed.run"}
-
-
-class Stopped(UserError):
-    def __init__(self, where: str) -> None:
-        super().__init__(f"Stopped by a signal {where}. Run the same command again to resume.")
 
 
 def _launchers() -> list[int]:
@@ -56,6 +52,18 @@ class StopSignal:
             raise Stopped(where)
 
 
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Only the main thread can handle signals. In another, this does nothing."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    earlier = {number: signal.signal(number, handler) for number in numbers if in_main_thread}
+    try:
+        yield
+    finally:
+        for number, before in earlier.items():
+            signal.signal(number, before)
+
+
 _entered: list[StopSignal] = []
 
 
@@ -63,13 +71,9 @@ _entered: list[StopSignal] = []
 def stop_signal() -> Iterator[StopSignal]:
     """Within the block, SIGTERM, SIGUSR1 and a first Ctrl-C only leave a note. An inner block reads the outer's."""
     stop = _entered[0] if _entered else StopSignal()
-    numbers = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    earlier = {number: signal.signal(number, stop.note) for number in numbers if in_main_thread}
     _entered.append(stop)
     try:
-        yield stop
+        with handling(STOP_SIGNALS, stop.note):
+            yield stop
     finally:
         _entered.pop()
-        for number, handler in earlier.items():
-            signal.signal(number, handler)

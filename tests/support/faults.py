@@ -5,6 +5,7 @@ import math
 import os
 import sys
 import threading
+import time
 import warnings
 from itertools import count
 from pathlib import Path
@@ -23,6 +24,20 @@ def before(function, action, rank=0, call=1):
         return original(*arguments, **keywords)
 
     setattr(owner, name, troubled)
+
+
+def writes_wait_for_each_other(folder):
+    """Each of two ranks goes on with its first checkpoint file only once the other has begun its own."""
+
+    def meet():
+        (folder / f"writing-{os.environ['SLURM_PROCID']}").touch()
+        for _ in range(3000):
+            if len(list(folder.glob("writing-*"))) == 2:
+                return
+            time.sleep(0.01)
+        raise OSError(5, "the other rank never wrote")
+
+    before("training.checkpoints.save_file", meet, rank=os.environ["SLURM_PROCID"])
 
 
 def _spoil_step_2(spoil):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import peft
 import torch
+from deepspeed.runtime.zero.utils import is_zero_param
 from transformers import AutoModelForCausalLM
 
 from pvminer_fast.batching.dataset import prepare_examples
@@ -16,6 +17,7 @@ from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.config import Config
 from pvminer_fast.config.schema import merge
 from pvminer_fast.training import ranks
+from pvminer_fast.training.deepspeed_private import shard, whole_size
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.model import load_model
 from pvminer_fast.training.trainer import Trainer
@@ -39,8 +41,9 @@ BASE = {
 
 def share_held(model):
     """How much of the model's weights this rank has in memory."""
-    held = sum(p.numel() + (p.ds_tensor.numel() if hasattr(p, "ds_tensor") else 0) for p in model.parameters())
-    return held / sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters())
+    sharded = [p for p in model.parameters() if is_zero_param(p)]
+    whole = sum(p.numel() for p in model.parameters() if not is_zero_param(p))
+    return (whole + sum(p.numel() + shard(p).numel() for p in sharded)) / (whole + sum(map(whole_size, sharded)))
 
 
 def start(settings):

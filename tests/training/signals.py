@@ -19,6 +19,7 @@ from tests.support import launch, slurm
 from tests.support.jobs import saved, steps_logged, tiny_job
 
 TRAIN = launch.ROOT / "pvminer_fast" / "train.py"
+MESSAGES = "data.train=sample", "data.validation=null", "data.template='Label: {{ text }}'"
 ENDLESS = {"training": {"max_steps": 10**5, "save_every": 10**5}}
 
 
@@ -26,18 +27,17 @@ def _deepspeed(ranks):
     return f"deepspeed --num_gpus {ranks} --master_port {launch.free_port()}"
 
 
-def _job_script(path):
+def _job_script(path, *overrides):
     script = path.with_suffix("") / "job" / "job.sbatch"
     if not script.exists():
         options = "--config", path, "--gpus", 2, "--gpus-per-node", 1, "--output", script.parent
         statuses, output = launch.finish([launch.start("pvminer-fast", "plan", *options)])
         assert statuses == [0], output
-    return slurm.submit(script, slurm.SRUN)
+    return slurm.submit(script, slurm.SRUN, *overrides)
 
 
 def _run(path, *overrides):
-    messages = "data.train=sample", "data.validation=null", "data.template='Label: {{ text }}'"
-    return launch.start("pvminer-fast", "run", "--config", path, *messages, *overrides)
+    return launch.start("pvminer-fast", "run", "--config", path, *MESSAGES, *overrides)
 
 
 LINES = {
@@ -46,6 +46,7 @@ LINES = {
     "torchrun": lambda path: launch.start("torchrun", "--master-port", launch.free_port(), TRAIN, "--config", path),
     "job-script": _job_script,
     "run": _run,
+    "run-job-script": lambda path: _job_script(path, *MESSAGES),
     "run-deepspeed": lambda path: _run(path, f"launcher={_deepspeed(1)}"),
 }
 
@@ -66,11 +67,12 @@ def interrupt(job, folder, number, to_rank):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
     last = folder / "checkpoints" / f"step-{steps_logged(folder):08d}"
-    assert status != 0 and last.exists(), output
+    by_a_library = Path(job.args[0]).name in ("deepspeed", "torchrun")
+    assert (status != 0 if by_a_library else status == 75) and last.exists(), output
     assert f"Stopped by a signal after step {steps_logged(folder)}." in output, output
     assert not earlier or f"Resuming after step {earlier}." in output, output
     # A scheduler ends what is left when the first process exits. Only the libraries' launchers die before the save.
-    assert last in saved_by_then or Path(job.args[0]).name in ("deepspeed", "torchrun"), output
+    assert last in saved_by_then or by_a_library, output
     return output
 
 

@@ -21,10 +21,9 @@ from pvminer_fast.batching.dataset import load_examples
 from pvminer_fast.batching.steps import step_examples
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.config import TrainingConfig
-from pvminer_fast.errors import UserError
+from pvminer_fast.errors import Stopped, UserError
 from pvminer_fast.files.locks import lock_folder
 from pvminer_fast.training import checkpoints, train
-from pvminer_fast.training.stopping import Stopped
 from pvminer_fast.training.trainer import Trainer
 from tests.support import pairs
 from tests.support.jobs import lines, losses, weights

@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from pvminer_fast.training import train
 from tests.support import faults, forked, launch, pairs
@@ -30,7 +31,7 @@ def test_a_signal_to_one_rank_stops_both_in_any_phase_and_deepspeed_resumes_on_a
     ]:
         prepare = partial(faults.before, function, partial(signal.raise_signal, number), rank=1)
         statuses, output = forked.run("train", "--config", saved(config), ranks=2, prepare=prepare)
-        assert statuses == [1, 1] and output.count(f"Stopped by a signal {where}.") == 2, output
+        assert statuses == [75, 75] and output.count(f"Stopped by a signal {where}.") == 2, output
         outputs += output
     assert "Traceback" not in outputs
 
@@ -81,13 +82,41 @@ def test_a_nan_on_one_rank_stops_both_before_the_update(job):
         assert [path.name for path in (config.output_dir / "checkpoints").iterdir()] == ["step-00000001"]
 
 
+def test_ranks_write_their_parts_of_a_checkpoint_at_the_same_time(job, tmp_path):
+    config = job(lora=None, training={"max_steps": 1, "save_every": 1})
+    prepare = partial(faults.writes_wait_for_each_other, tmp_path)
+    statuses, output = forked.run("train", "--config", saved(config), ranks=2, prepare=prepare)
+    assert statuses == [0, 0], output
+    for name, weight in weights(config).items():
+        stored = load_file(config.output_dir / "checkpoints" / "step-00000001" / f"{name}.safetensors")
+        assert stored.keys() == {"weight", "exp_avg", "exp_avg_sq"} and torch.equal(stored["weight"], weight.flatten())
+
+
+@pytest.mark.parametrize("command", ["run", "compare"])
+def test_a_stop_between_stages_or_of_the_ranks_alone_has_its_own_status(job, command):
+    arguments = (
+        command,
+        "--config",
+        saved(job()),
+        "data.train=sample",
+        "data.validation=null",
+        "data.template='{{ text }}'",
+    )
+    prepare = partial(faults.before, "pipeline.stages.Stages.check", partial(signal.raise_signal, signal.SIGUSR1))
+    statuses, output = forked.run(*arguments, prepare=prepare)
+    assert statuses == [75] and "Stopped by a signal" in output, output
+    for status, wanted in [(75, 75), (3, 1)]:
+        statuses, output = forked.run(*arguments, f"launcher=sh -c 'exit {status}'")
+        assert statuses == [wanted], output
+
+
 def test_a_write_that_fails_on_one_rank_stops_both_and_leaves_the_last_checkpoint_whole(job):
     """A limit on the size of files makes the system refuse a write halfway, as a full disk does."""
     config = job(lora=None, training={"save_every": 2, "keep_checkpoints": 1})
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (10_000, 10_000))
     for function, call, rank, kept in [
         ("training.job.save_checkpoint", 2, 1, "step-00000002"),
-        ("training.checkpoints.save_torch_state_dict", 1, 0, "step-00000006"),
+        ("training.saving.save_torch_state_dict", 1, 0, "step-00000006"),
     ]:
         prepare = partial(faults.before, function, limit, rank=rank, call=call)
         statuses, output = forked.run("train", "--config", saved(config), ranks=2, prepare=prepare)
