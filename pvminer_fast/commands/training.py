@@ -1,10 +1,11 @@
-"""`train` and `doctor`."""
+"""`train`, `launch` and `doctor`."""
 
 import os
 from typing import Annotated
 
 import typer
 
+from pvminer_fast.commands.method import run
 from pvminer_fast.commands.options import ConfigFile, Overrides
 from pvminer_fast.config import load_config
 from pvminer_fast.training.versions import versions
@@ -35,6 +36,20 @@ def train(
         if settings.training.kernels == "triton":
             _interpret_without_a_gpu()
         training.train(settings)
+
+
+@app.command(hidden=True)
+def launch(config: ConfigFile, overrides: Overrides = None) -> None:
+    """What the SLURM script starts, once: `run` on annotated messages, or `train` under the launcher on pairs."""
+    from pvminer_fast.annotations.examples import holds_pairs
+    from pvminer_fast.annotations.tables import read_rows
+    from pvminer_fast.pipeline.processes import train_in_process
+
+    settings = load_config(config, overrides or ())
+    if holds_pairs(next(read_rows(settings.data.train))):
+        train_in_process(settings)
+    else:
+        run(config, overrides)
 
 
 @app.command()

@@ -92,11 +92,17 @@ def _worst(model: MemoryModel, job: Job, free: float, batches: Sequence[Work]) -
     return max(peaks)
 
 
+def memory_model(job: Job, gpus: int) -> MemoryModel:
+    """Before the weights are placed."""
+    training = job.config.training
+    width = 4 if training.precision == "fp32" else 2
+    return MemoryModel(job.shape, job.lora_rank, gpus, width, fused=training.kernels != "torch")
+
+
 def estimate(job: Job, cluster: Cluster, speed: Speed) -> Estimate:
     training = job.with_step(job.examples_per_step(cluster.gpus)).config.training
-    free, width = (cluster.gpu.memory_gib - RUNTIME_GIB) * GIB, 4 if training.precision == "fp32" else 2
-    model = MemoryModel(job.shape, job.lora_rank, cluster.gpus, width, fused=training.kernels != "torch")
-    model = model.placed(job.config, free)
+    free = (cluster.gpu.memory_gib - RUNTIME_GIB) * GIB
+    model = memory_model(job, cluster.gpus).placed(job.config, free)
     instruction = max(len(example.instruction) for example in job.examples)
     budget = training.tokens_per_micro_batch
     budget = model.token_budget(free, instruction, training.recompute) if budget == "auto" else budget
