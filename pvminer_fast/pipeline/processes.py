@@ -18,6 +18,9 @@ from pvminer_fast.errors import STOPPED_STATUS, Stopped, UserError
 from pvminer_fast.files.storage import make_folder
 from pvminer_fast.training.stopping import STOP_SIGNALS, handling
 
+# A scheduler may signal the child alone, even before it can handle that. A launcher then reports 128 plus the number.
+_STOPS = (STOPPED_STATUS, -signal.SIGTERM, -signal.SIGUSR1, 128 + signal.SIGTERM, 128 + signal.SIGUSR1)
+
 
 def train_in_process(config: Config) -> None:
     """Train under the config's launcher. The config's file lies in `output_dir`, where every node can read it."""
@@ -75,14 +78,7 @@ def _wait(command: Sequence[str], what: str) -> None:
             psutil.wait_procs(ranks)  # `deepspeed` dies at once, and they are still saving
     except OSError as error:
         raise UserError(f"launcher: cannot start `{command[0]}`: {error.strerror}.") from None
-    # A scheduler may signal the child alone, even before it can handle that. A launcher then reports 128 + the number.
-    if received or status in (
-        STOPPED_STATUS,
-        -signal.SIGTERM,
-        -signal.SIGUSR1,
-        128 + signal.SIGTERM,
-        128 + signal.SIGUSR1,
-    ):
+    if received or status in _STOPS:
         raise Stopped(f"in {what.lower()}")
     if status:
         raise UserError(f"{what} ended with status {status}; the cause is above. The same command resumes.")
