@@ -20,7 +20,7 @@ setup(
         "charset-normalizer>=3.4",
         "datasets>=4.8",
         "deepspeed>=0.20.4,<0.21",
-        "filelock>=3.16",
+        "filelock>=3.30",
         "huggingface-hub>=1",
         "jinja2>=3.1",
         "json-repair>=0.50",

@@ -75,7 +75,7 @@ def test_every_command_is_covered_here():
         for group in app.registered_groups
         for each in group.typer_instance.registered_commands
     }
-    assert commands == {*COMMANDS, "doctor"}  # which reads and writes no file of the user's
+    assert commands == {*COMMANDS, "doctor", "launch"}  # one reads no file, and the other starts `run` or `train`
 
 
 @on_a_cpu

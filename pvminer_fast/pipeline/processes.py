@@ -35,7 +35,8 @@ def train_in_process(config: Config) -> None:
 
 def predict_in_process(config: Config, model: Path, data: Path, output: Path) -> None:
     options = {"model": model, "data": data, "output": output, **dict(config.predict)}
-    flags = ["--overwrite", *["--skip-too-long"] * (config.data.too_long == "drop")]
+    options |= {"base": config.base_model} if config.base_model else {}
+    flags = ["--overwrite", "--other-prompt", *["--skip-too-long"] * (config.data.too_long == "drop")]
     _wait(
         [sys.executable, "-m", "pvminer_fast", "predict", *_spell(options), *prompt_options(config), *flags],
         "Prediction",

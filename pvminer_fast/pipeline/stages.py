@@ -27,6 +27,7 @@ from pvminer_fast.pipeline.check import Findings, check
 from pvminer_fast.pipeline.ledger import Ledger
 from pvminer_fast.pipeline.processes import predict_in_process, train_in_process
 from pvminer_fast.pipeline.results import HELD_OUT, data_name, predictions_name
+from pvminer_fast.training.job_record import needs_audit
 
 log = logging.getLogger(__name__)
 SPLITS = ("train", *HELD_OUT)
@@ -139,7 +140,12 @@ class Stages:
         def work(folder: Path) -> None:
             train_in_process(config.model_copy(update={"output_dir": folder}))
 
-        return self.ledger.stage(name, key, work, result="adapter" if config.lora else "model")
+        result = self.ledger.stage(name, key, work, result="adapter" if config.lora else "model")
+        cache = config.training.reference_cache
+        shared = cache is not None and not cache.is_relative_to(self.ledger.folder)
+        if source.adapter and config.objective.uses_reference and needs_audit(result.parent, shared):
+            work(result.parent)  # which checks the reference that an earlier release gave it
+        return result
 
     def prediction_key(self, model: Path, split: str) -> str:
         settings = self.config.predict.result_settings

@@ -29,4 +29,5 @@ def train(config: Config) -> Path:
 
     from pvminer_fast.training.job import run_job
 
-    return run_job(config, tokenizer, examples, validation)
+    earlier = tokenizer.source.record
+    return run_job(config, tokenizer, train_file.prompt(earlier.prompt if earlier else None), examples, validation)

@@ -1,21 +1,25 @@
 """A training job from start to end: checks, reference pass, steps, checkpoints and the result."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
+from pvminer_fast.annotations.prompt_record import PromptRecord
 from pvminer_fast.batching.steps import Examples, steps_per_epoch, token_saving
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.config import Config
 from pvminer_fast.errors import Stopped, UserError
 from pvminer_fast.files.digests import remembered_digests
 from pvminer_fast.models.adapter import AdapterLayout
+from pvminer_fast.models.end_token import check_end_token
 from pvminer_fast.models.identity import Identity
 from pvminer_fast.models.precision import choose_dtype
+from pvminer_fast.models.record import ModelRecord
 from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.training import ranks
 from pvminer_fast.training.checkpoints import load_checkpoint, save_checkpoint
@@ -34,7 +38,9 @@ log = logging.getLogger(__name__)
 _LESS_MEMORY = "`training.offload=all`, or more GPUs"
 
 
-def run_job(config: Config, tokenizer: ChatTokenizer, examples: Examples, validation: Examples) -> Path:
+def run_job(
+    config: Config, tokenizer: ChatTokenizer, prompt: PromptRecord, examples: Examples, validation: Examples
+) -> Path:
     output, source = OutputDir(config), tokenizer.source
     with stop_signal() as stop, ranks.process_group(), output.locked():
         if ranks.rank():
@@ -45,7 +51,8 @@ def run_job(config: Config, tokenizer: ChatTokenizer, examples: Examples, valida
         dtype = choose_dtype(config.training.precision, ranks.device(), config.training.kernels)
         precision = {2: "bf16", 4: "fp32"}[dtype.itemsize]
         adapter = layout.load(source.adapter) if layout and source.adapter else None
-        fingerprint = Identity.of(source, _digests_in_shares).logprobs
+        identity = Identity.of(source, _digests_in_shares)
+        fingerprint, record = identity.logprobs, ModelRecord(base=identity.base if layout else None, prompt=prompt)
         resolved = {"training.precision": precision, "lora": layout and f"rank {layout.rank}, alpha {layout.alpha:g}"}
         progress = ranks.on_first(
             lambda: output.claim(run_identity(config, examples, fingerprint, resolved), validation)
@@ -55,6 +62,8 @@ def run_job(config: Config, tokenizer: ChatTokenizer, examples: Examples, valida
         if finished and not (adapter_in_reference and ranks.on_first(lambda: needs_audit(output.path, bool(shared)))):
             return _already_trained(output)
 
+        if layout and not progress:
+            ranks.on_first(lambda: check_end_token(tokenizer))
         stop.check("while starting")
         setup = Setup.resolve(config, source.config, source.adapter_config)  # probes the kernels
         with _out_of_memory("Loading the model", _LESS_MEMORY):
@@ -73,8 +82,9 @@ def run_job(config: Config, tokenizer: ChatTokenizer, examples: Examples, valida
             if progress:  # only now, as the reference is the model before any step
                 load_checkpoint(trainer, progress)
                 log.info("Resuming after step %d.", trainer.done)
-            _train(trainer, output, tokenizer, stop)
-            save_output(trainer, output.result, tokenizer)
+            save = partial(save_output, trainer, tokenizer, record)
+            _train(trainer, output, save, stop)
+            save(output.result)
         log.info("Saved %s", output.result)
     return output.result
 
@@ -133,7 +143,7 @@ def _adapter_steps(trainer: Trainer) -> set[int]:
     return {trainer.total * part // count for part in range(1, count)}
 
 
-def _train(trainer: Trainer, output: OutputDir, tokenizer: ChatTokenizer, stop: StopSignal) -> None:
+def _train(trainer: Trainer, output: OutputDir, save: Callable[[Path], None], stop: StopSignal) -> None:
     training = trainer.config.training
     validate_every = training.validate_every or steps_per_epoch(len(trainer.examples), training)
     adapter_steps = _adapter_steps(trainer)
@@ -160,7 +170,7 @@ def _train(trainer: Trainer, output: OutputDir, tokenizer: ChatTokenizer, stop: 
             if trainer.validation and (last or trainer.done % validate_every == 0):
                 record("validation", trainer.validate())
             if trainer.done in adapter_steps:
-                save_output(trainer, output.adapters / f"step-{trainer.done:08d}", tokenizer)
+                save(output.adapters / f"step-{trainer.done:08d}")
             stopping = not last and stop.on_any_rank()
             if stopping or trainer.done % training.save_every == 0:
                 for own in logs.values():

@@ -26,6 +26,13 @@ log = logging.getLogger(__name__)
 _OURS = ("adapter", "adapters", "model", "checkpoints", "metrics.jsonl", "validation.jsonl")
 # With the file's rows, these make the examples.
 _EXAMPLE_KEYS = ("data.codebook", "data.system", "data.template", "data.max_tokens", "data.too_long", "pairs.kinds")
+_IDS = 2  # goes up whenever a release turns the same rows into other ids
+_OTHER_IDS = (
+    "If you changed nothing, the cause is that an earlier release began this job. It gave other ids to rows with a "
+    "`system` column, tools or reasoning, to answers that the chat template trims, and under SentencePiece or a "
+    "template that opens a think block. Nothing in the folder has been touched: finish the job with that release, or "
+    "train anew in another `output_dir`."
+)
 
 
 def _examples_digest(examples: Examples) -> str:
@@ -75,7 +82,7 @@ class OutputDir:
                 self._set_validation_aside()
             contents = {"config": self.config.model_dump(mode="json"), "identity": identity, "validation": validated_on}
             reference = reference_state(earlier) if begun else "sound"
-            write_record(self.path, contents | {"reference": reference, "versions": versions()})
+            write_record(self.path, contents | {"reference": reference, "ids": _IDS, "versions": versions()})
         return progress[-1] if progress else None
 
     def _refuse_changes(self, earlier: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
@@ -95,9 +102,9 @@ class OutputDir:
             if identity.get(key) != was.get(key)
         ]
         if changes:
-            raise UserError(
-                f"{self.path} holds a different run: {'; '.join(changes)}. Undo that, or change `output_dir`."
-            )
+            by_us = not causes and changes == [digests["data.train"]] and earlier.get("ids") != _IDS
+            remedy = _OTHER_IDS if by_us else "Undo that, or change `output_dir`."
+            raise UserError(f"{self.path} holds a different run: {'; '.join(changes)}. {remedy}")
 
     def _set_validation_aside(self) -> None:
         """Validation data changes no weight, so it may change; but figures on two sets must not form one curve."""

@@ -7,11 +7,12 @@ from huggingface_hub import save_torch_state_dict
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.files.storage import atomic
 from pvminer_fast.models.portable import write_settings
+from pvminer_fast.models.record import ModelRecord
 from pvminer_fast.training import ranks
 from pvminer_fast.training.trainer import Trainer
 
 
-def save_output(trainer: Trainer, folder: Path, tokenizer: ChatTokenizer) -> None:
+def save_output(trainer: Trainer, tokenizer: ChatTokenizer, record: ModelRecord, folder: Path) -> None:
     """A PEFT adapter in fp32, or a transformers model in the training precision, with the tokenizer."""
     layout, state = trainer.setup.adapter, {}
     for name in trainer.engine.parameters:
@@ -28,5 +29,6 @@ def save_output(trainer: Trainer, folder: Path, tokenizer: ChatTokenizer) -> Non
                 partial.mkdir()  # not `save_pretrained`, which would wait for the other ranks
                 save_torch_state_dict(state, partial, metadata={"format": "pt"})
                 write_settings(partial, tokenizer, trainer.setup.dtype)
+            record.write(partial)
 
     ranks.on_first(write)

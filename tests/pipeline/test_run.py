@@ -59,7 +59,7 @@ def readable(report):
 
 def test_two_ranks_go_through_every_stage(finished):
     assert finished.log.count("2 rank(s) on cpu") == 2
-    assert "predict --model=out/model --codebook=pv-miner '--template=Label: {{ text }}'" in finished.log
+    assert "predict --model=out/model --data FILE" in finished.log
     assert all((finished.out / name).exists() for name in whole.OUTPUTS)
     sft, preference = (read_jsonl(finished.out / name / "metrics.jsonl") for name in ("sft", "preference"))
     assert (len(sft), len(preference)) == (3, 2)

@@ -11,6 +11,7 @@ from pvminer_fast.config import load_config
 from pvminer_fast.errors import UserError
 from pvminer_fast.training import train
 from pvminer_fast.training.trainer import Trainer
+from tests.annotations.support import read_jsonl, write_jsonl
 from tests.support.jobs import losses, weights
 from tests.support.launch import ROOT
 
@@ -46,3 +47,13 @@ def test_a_newer_reference_cache_is_refused(stored):
     save_file({key: value.clone() for key, value in load_file(path).items()}, path, {"version": "2"})
     with pytest.raises(UserError, match="format version 2"):
         train(stored)
+
+
+def test_a_job_whose_rows_now_give_other_ids_is_told_why_and_left_whole(stored):
+    """Version 1 did not read a `system` column, so this is the job that it would have stored for these rows."""
+    write_jsonl(stored.data.train, [row | {"system": "Be brief."} for row in read_jsonl(stored.data.train)])
+    files = [path for path in stored.output_dir.rglob("*") if path.is_file()]
+    before = [path.read_bytes() for path in files]
+    with pytest.raises(UserError, match=r"an earlier release began this job.*`system` column"):
+        train(stored)
+    assert [path.read_bytes() for path in files] == before
