@@ -17,6 +17,7 @@ class Reply(NamedTuple):
     output: str
     cut_off: bool | None  # it was ended before the model ended it; None for annotations, which we spell as a reply
     confidences: Mapping[Triple, float] = {}  # from 0 to 1; empty where there were no log-probs
+    samples: tuple["Reply", ...] = ()  # that this one was voted from
 
 
 def prediction_row(message: Message, reply: Reply, codebook: Codebook) -> dict[str, Any]:

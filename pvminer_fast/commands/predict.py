@@ -35,7 +35,7 @@ def predict(
     ] = False,
     base: Base = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="A longer reply is cut off.")] = _DEFAULTS.max_new_tokens,
-    batch_size: Annotated[int, typer.Option(min=1, help="Messages under way at once.")] = _DEFAULTS.batch_size,
+    batch_size: Annotated[str, typer.Option(help="Answers under way at once.")] = "auto",
     precision: Annotated[Literal["auto", "bf16", "fp32"], typer.Option(help="Of a local model.")] = _DEFAULTS.precision,
     constrained: Annotated[bool, typer.Option(help="Let a local model write only valid answers.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help=_OVERWRITE)] = False,

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from pvminer_fast.config.schema import Section
 
@@ -26,14 +26,33 @@ class PredictConfig(Section):
     """How answers are generated."""
 
     max_new_tokens: PositiveInt = 1024
-    batch_size: PositiveInt = 64
+    batch_size: PositiveInt | Literal["auto"] = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     constrained: bool = False
+    samples: PositiveInt | None = None  # None is one greedy answer
+    temperature: PositiveFloat = 0.8
+    seed: NonNegativeInt = 0
+    drafts: bool = True
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+
+    @model_validator(mode="after")
+    def _sample_only_with_samples(self) -> Self:
+        for name in ("temperature", "seed") if self.samples is None else ():
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"`{name}` is for sampling. Give `samples` too, or leave it out")
+        return self
+
+    @property
+    def sampling(self) -> dict[str, object]:
+        return self.model_dump(include={"samples", "temperature", "seed"}) if self.samples else {}
 
     @property
     def result_settings(self) -> dict[str, object]:
-        """The settings that change the replies. Unconstrained runs keep the stage keys that they have always had."""
-        return self.model_dump(exclude={"batch_size"} if self.constrained else {"batch_size", "constrained"})
+        """The settings that change the replies. Those that are off are left out, as stored keys are without them."""
+        return (
+            self.model_dump(include={"max_new_tokens", "precision", *["constrained"] * self.constrained})
+            | self.sampling
+        )
 
 
 class ReportConfig(Section):

@@ -63,7 +63,13 @@ def predict_with(
         )
         served |= {"skip_too_long": skip_too_long, "api_key": os.environ.get("PVMINER_API_KEY")}
         predictor, record = (
-            Endpoint(endpoint, str(model), settings.max_new_tokens, settings.batch_size, **served),
+            Endpoint(
+                endpoint,
+                str(model),
+                settings.max_new_tokens,
+                64 if settings.batch_size == "auto" else settings.batch_size,
+                **served,
+            ),
             PromptRecord(),
         )
     prompter = record.prompter(

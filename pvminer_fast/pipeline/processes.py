@@ -34,7 +34,7 @@ def train_in_process(config: Config) -> None:
 
 
 def predict_in_process(config: Config, model: Path, data: Path, output: Path) -> None:
-    options = {"model": model, "data": data, "output": output, **dict(config.predict)}
+    options = {"model": model, "data": data, "output": output, **config.predict.model_dump(exclude_defaults=True)}
     options |= {"base": config.base_model} if config.base_model else {}
     flags = ["--overwrite", "--other-prompt", *["--skip-too-long"] * (config.data.too_long == "drop")]
     _wait(
