@@ -11,6 +11,11 @@ if not torch.cuda.is_available():
     torch.set_num_threads(1)  # the models are tiny, and tests run side by side
 
 
+@pytest.fixture(autouse=True)
+def probed_anew(monkeypatch):
+    monkeypatch.setattr("pvminer_fast.models.kernel_choice._passed", set())
+
+
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")

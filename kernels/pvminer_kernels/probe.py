@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,11 +13,16 @@ from pvminer_kernels.attention import TreeLayout, tree_attention
 from pvminer_kernels.attention import reference as attention_reference
 from pvminer_kernels.attention.trunk import TrunkKernel
 from pvminer_kernels.backend import Backend
+from pvminer_kernels.choice import choose_tokens
+from pvminer_kernels.choice import reference as choice_reference
 from pvminer_kernels.head import reference as head_reference
 from pvminer_kernels.head import token_logprobs
 from pvminer_kernels.head.sums import AnswerSums
 from pvminer_kernels.lora import lora_mlp
 from pvminer_kernels.lora import reference as lora_reference
+from pvminer_kernels.paged import PagedLayout, Segment, paged_attention
+from pvminer_kernels.paged import reference as paged_reference
+from pvminer_kernels.sizes import PAGE
 
 ERROR_FACTOR = 3  # times the error of the plain PyTorch reference in the same precision
 ROUNDING = 2e-5  # always allowed: fp32 sums in another order. TF32 products are ten times worse.
@@ -56,7 +62,8 @@ def _evaluate(function: Callable[..., Any], inputs: Sequence[Tensor], dtype: tor
     # Rounded to bf16, so that every precision gets the same upstream gradient.
     upstreams = [torch.randn(output.shape, generator=generator, device=output.device).bfloat16() for output in outputs]
     loss = torch.stack([(output * upstream).sum() for output, upstream in zip(outputs, upstreams, strict=True)]).sum()
-    gradients = torch.autograd.grad(loss, [leaf for leaf in leaves if leaf.requires_grad])
+    trainable = [leaf for leaf in leaves if leaf.requires_grad]
+    gradients = torch.autograd.grad(loss, trainable) if trainable else ()
     return [tensor.detach() for tensor in (*outputs, *gradients)]
 
 
@@ -108,6 +115,27 @@ class Probe:
             [self.normal(layout.size, count, size) for count in (heads, key_heads, key_heads)],
         )
 
+    def paged_attention(self, heads: int, key_heads: int, size: int) -> Outcome:
+        layout, scale = samples_of_messages(), size**-0.5
+        stored = [self.normal(key_heads, 12 * PAGE, size, trainable=False) for _ in range(2)]
+        return compare(
+            partial(paged_attention, layout=layout, scale=scale, backend=self.backend),
+            partial(paged_reference.paged_attention, layout=layout, scale=scale),
+            [self.normal(len(layout.positions), heads, size, trainable=False), *stored],
+        )
+
+    def choice(self, vocabulary: int, constrained: bool, sampled: bool, rows: int = 5) -> Outcome:
+        """A wrong token fails outright. The logits are peaked, so that no draw falls within rounding of two tokens."""
+        logits = self.normal(rows, vocabulary, scale=8, trainable=False)
+        words = self._integers(2**32, rows * (vocabulary // 32)).int().view(rows, -1)
+        noise = torch.linspace(0.05, 0.9, rows, device=self.device)
+        rest = words if constrained else None, noise if sampled else None, 0.8
+        tokens, logprobs = choose_tokens(logits, *rest, self.backend)
+        wanted, exact = choice_reference.choose_tokens(logits.double(), *rest)
+        return Outcome(
+            (logprobs - exact).abs().max().item() if tokens.equal(wanted.float()) else torch.inf, 5 * ROUNDING
+        )
+
     def mlp(self, inner: int, rank: int, width: int = 64, tokens: int = 70) -> Outcome:
         shapes = [(inner, width), (inner, width), (width, inner)]
         weights = [self.normal(*shape, scale=shape[1] ** -0.5, trainable=False) for shape in shapes]
@@ -128,3 +156,14 @@ def branching_tree(trunk: int, branches: Sequence[int]) -> Tensor:
         end, stem, fork = len(ends) + length, length // 2, length // 4
         ends += [end] * stem + [len(ends) + stem + fork] * fork + [end] * (length - stem - fork)
     return torch.tensor(ends)
+
+
+def samples_of_messages() -> PagedLayout:
+    """A pass that reads the end of an instruction and a message, and goes on with two samples and another answer."""
+    instruction, message = (7, 2, 9), (4, 11)
+    levels = [
+        [Segment(0, 30, 0, 150, instruction), Segment(30, 109, 0, 150, instruction)],
+        [Segment(30, 100, 150, 70, message), Segment(100, 106, 150, 70, message), Segment(106, 109, 150, 65, (1, 8))],
+        [Segment(100, 101, 220, 1, (5,)), Segment(101, 106, 220, 66, (10, 3))],
+    ]
+    return PagedLayout(levels, np.r_[120:220, 220, 281:286, 212:215])

@@ -25,6 +25,7 @@ HOPPER = {
     "attention": Tiles(64, 64, 4, 3),
     "attention_queries": Tiles(64, 64, 4, 2),
     "attention_keys": Tiles(32, 128, 8, 3),  # (32, 64, 4, 3) is faster, but spills under Triton 3.8
+    "paged_attention": Tiles(64, 64, 4, 3),
     "swiglu": Tiles(64, 64, 4, 1),
     "swiglu_backward": Tiles(32, 64, 4, 2),
 }
@@ -34,6 +35,7 @@ PORTABLE = {
     "attention": Tiles(128, 32, 8, 3),
     "attention_queries": Tiles(64, 32, 4, 2),
     "attention_keys": Tiles(16, 64, 4, 3),
+    "paged_attention": Tiles(64, 32, 4, 3),
     "swiglu": Tiles(64, 64, 4, 1),
     "swiglu_backward": Tiles(32, 64, 4, 2),
 }
@@ -43,6 +45,7 @@ EXACT = {
     "attention": Tiles(16, 16, 8, 1),
     "attention_queries": Tiles(16, 16, 8, 1),
     "attention_keys": Tiles(16, 16, 8, 1),
+    "paged_attention": Tiles(16, 16, 8, 1),
     "swiglu": Tiles(32, 32, 4, 1),
     "swiglu_backward": Tiles(16, 32, 4, 1),
 }

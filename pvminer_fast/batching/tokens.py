@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, chain
 from typing import NamedTuple, Self
 
@@ -119,6 +120,12 @@ class ChatTokenizer(ChatTemplate):
         self._ending = _PieceTokens(np.array([self.end_of_turn], np.int32), np.zeros(1, np.uint8), ())
         self._anchors = _anchors(self._encoder, self.render([[QUESTION]])[0], self.answer_text("{}"))
         self._splits = not self._anchors[0][0] and _keeps_pieces_apart(self._encoder)
+
+    @cached_property
+    def pieces(self) -> list[str]:
+        """Each token as the vocabulary spells it, for every id that the model can write."""
+        spell = self._encoder.id_to_token
+        return [spell(token) or "" for token in range(max(self.source.config.vocab_size, len(self.tokenizer)))]
 
     def prompt_ids(self, prompts: Iterable[Chat]) -> list[PromptIds]:
         """The ids of the chat template over each prompt, with the generation prompt."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import compress
 
 from tokenizers import Tokenizer
@@ -12,20 +13,25 @@ from pvminer_fast.batching.roles import Role, token_roles
 Offsets = list[tuple[int, int]]
 
 
-def spell(tokenizer: Tokenizer, tokens: Sequence[int]) -> tuple[str, Offsets]:
-    """The tokens' text and each one's character offsets. The tokens of a split character share theirs.
+class Speller:
+    """The text of tokens, and each one's character offsets. The tokens of a split character share theirs.
 
     `tokenizers`' DecodeStream would do, but raises on invalid bytes, which an unconstrained model can write.
     """
-    anchor = tokenizer.encode("a", add_special_tokens=False).ids  # a decoder may drop a space at the very start
-    skipped = len(tokenizer.decode(anchor))
-    text, offsets = "", Offsets()
-    for stop in range(1, len(tokens) + 1):
-        piece = tokenizer.decode([*anchor, *tokens[len(offsets) : stop]], skip_special_tokens=False)[skipped:]
-        if not piece.endswith("\ufffd") or stop == len(tokens):
-            offsets += [(len(text), len(text) + len(piece))] * (stop - len(offsets))
-            text += piece
-    return text, offsets
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        anchor = tokenizer.encode("a", add_special_tokens=False).ids  # a decoder may drop a space at the very start
+        skipped = len(tokenizer.decode(anchor))
+        self._piece = lru_cache(1 << 16)(lambda *tokens: tokenizer.decode([*anchor, *tokens], False)[skipped:])
+
+    def __call__(self, tokens: Sequence[int]) -> tuple[str, Offsets]:
+        text, offsets = "", Offsets()
+        for stop in range(1, len(tokens) + 1):
+            piece = self._piece(*tokens[len(offsets) : stop])
+            if not piece.endswith("\ufffd") or stop == len(tokens):
+                offsets += [(len(text), len(text) + len(piece))] * (stop - len(offsets))
+                text += piece
+        return text, offsets
 
 
 def confidences(text: str, offsets: Offsets, logprobs: Sequence[float]) -> dict[Triple, float]:

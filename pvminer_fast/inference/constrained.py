@@ -1,16 +1,11 @@
-"""Greedy decoding among the tokens that keep an answer valid. Tokens that leave no choice are fed in bulk."""
+"""Answers that a grammar keeps valid. Tokens that leave no choice are added without asking the model."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Mapping
 
 import llguidance.hf
-import llguidance.numpy
 import numpy as np
-import torch
-from llguidance import LLExecutor, LLMatcher, LLParserLimits
-from torch.nn import functional
+from llguidance import LLMatcher, LLParserLimits
 
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.example import Example
@@ -19,8 +14,8 @@ from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.triples import Triple, parse_output, serialise
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.errors import UserError
-from pvminer_fast.inference.decoding import Decoder, Row, best_of
 from pvminer_fast.inference.grammar import Choices
+from pvminer_fast.inference.rows import Row
 from pvminer_fast.models.chat import QUESTION
 
 log = logging.getLogger(__name__)
@@ -63,58 +58,35 @@ class Grammars:
         return Reply(serialise(kept), cut_off, kept)
 
 
-class ConstrainedDecoder(Decoder):
-    """A row's `index` is its place in `messages`. Log-probs are among the allowed tokens, so a forced one has 0."""
+class ConstrainedRow(Row):
+    """Log-probs are among the allowed tokens, so a forced one has 0."""
 
-    def __init__(self, model: Any, grammars: Grammars, messages: Sequence[Message], batch_size: int) -> None:
-        super().__init__(model, (), batch_size)
-        self._grammars, self._messages = grammars, messages
-        self._matchers: dict[int, LLMatcher] = {}  # of the rows under way
-        self._executor = LLExecutor()
+    matcher: LLMatcher
 
-    def _begin(self, rows: list[Row]) -> None:
-        with ThreadPoolExecutor() as pool:
-            matchers = pool.map(self._grammars.matcher, [self._messages[row.index] for row in rows])
-        for row, matcher in zip(rows, matchers, strict=True):
-            self._matchers[row.index] = matcher
-            self._force(row)
+    def __init__(self, grammars: Grammars, message: Message, limit: int, noise: np.ndarray | None = None) -> None:
+        super().__init__(limit, noise=noise, matcher=grammars.matcher(message), vocabulary=grammars.tokens.vocab_size)
+        self._tokens, self._place = grammars.tokens, message.place
+        self._force()
 
-    def _choose(self, rows: list[Row], states: torch.Tensor) -> None:
-        live = [at for at, row in enumerate(rows) if not row.finished]
-        if not live:
-            return
-        rows, weight = [rows[at] for at in live], self._head.weight
-        candidates, allowed = (torch.from_numpy(part).to(weight.device) for part in self._allowed(rows))
-        logits = functional.linear(states[live].to(weight.device), weight[candidates])
-        places, logprobs = best_of(logits.masked_fill_(~allowed, -torch.inf))
-        for row, token, logprob in zip(rows, candidates[places].tolist(), logprobs.tolist(), strict=True):
-            if self._matchers[row.index].consume_token(token):
-                row.extend([token], logprob)
-            self._force(row)
+    def accept(self, token: int, logprob: float) -> None:
+        if self.matcher.consume_token(token):
+            super().accept(token, logprob)
+        self._force()
 
-    def _allowed(self, rows: list[Row]) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens that some row allows, which alone need the head; and [rows, those tokens], who allows which."""
-        bits = llguidance.numpy.allocate_token_bitmask(len(rows), self._grammars.tokens.vocab_size)
-        matchers = [(self._matchers[row.index], at) for at, row in enumerate(rows)]
-        llguidance.numpy.fill_next_token_bitmask_par(self._executor, matchers, bits)
-        octets = bits.view(np.uint8)
-        candidates = np.unpackbits(np.bitwise_or.reduce(octets), bitorder="little").nonzero()[0]
-        return candidates, octets[:, candidates >> 3] & (1 << (candidates & 7)).astype(np.uint8) != 0
-
-    def _force(self, row: Row) -> None:
-        """Add the tokens that must follow, and end the row if its answer is whole or cannot go on."""
-        matcher = self._matchers[row.index]
+    def _force(self) -> None:
+        """Add the tokens that must follow, and end the answer if it is whole or cannot go on."""
+        matcher = self.matcher
         forced = matcher.compute_ff_tokens()
         if matcher.consume_tokens(forced):
-            row.extend(forced)
+            self.answer += forced
+            self.logprobs += [0.0] * len(forced)
         if matcher.is_error():
-            log.warning("%s: the tokenizer cannot spell a valid reply. It is cut off.", self._messages[row.index].place)
-        row.stopped = matcher.is_accepting() and not matcher.is_error() and len(row.answer) <= row.limit
-        if matcher.is_error() or (forced and self._loops(row)):
-            row.limit = min(row.limit, len(row.answer))
-        if row.finished:
-            del self._matchers[row.index], row.answer[row.limit :], row.logprobs[row.limit :]
+            log.warning("%s: the tokenizer cannot spell a valid reply. It is cut off.", self._place)
+        self.stopped = matcher.is_accepting() and not matcher.is_error() and len(self.answer) <= self.limit
+        if matcher.is_error() or (forced and self._loops()):
+            self.limit = min(self.limit, len(self.answer))
+        del self.answer[self.limit :], self.logprobs[self.limit :]
 
-    def _loops(self, row: Row) -> bool:
-        triples = parse_output(self._grammars.tokens.decode_str(row.answer)).triples
+    def _loops(self) -> bool:
+        triples = parse_output(self._tokens.decode_str(self.answer)).triples
         return len(triples) - len(set(triples)) >= _LOOP

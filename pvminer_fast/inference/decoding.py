@@ -1,123 +1,135 @@
-"""Greedy decoding in a batch that finished rows leave and waiting rows join."""
+"""The decoder: flat passes that read prompts and write answers, which finished requests leave and new ones join.
 
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+docs/decoding.md explains it. It is greedy or samples as its rows say, whatever the model's generation config says.
+"""
 
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import llguidance.numpy
+import numpy as np
 import torch
+from torch import Tensor
 
-from pvminer_fast.inference.attention import NAME, Memory, Step
+from pvminer_fast.errors import UserError
+from pvminer_fast.inference.drafts import Drafter
+from pvminer_fast.inference.passes import Passes
+from pvminer_fast.inference.rows import Request
+from pvminer_fast.inference.schedule import Budget, Pass, Schedule, pages_for
+from pvminer_fast.inference.sizing import SIZES, Sizes, pages_that_fit
+from pvminer_fast.models import tree_forward
+from pvminer_fast.models.graphs import GraphPool
+from pvminer_kernels import Backend, choose_tokens
+from pvminer_kernels.backend import send, uses_triton
 
-_SCORES_PER_HEAD = 1 << 22  # bounds the attention scores of one forward pass
-_TOKENS_PER_ROW = 2048  # with longer prompts than this, the batch holds fewer rows
-
-
-@dataclass
-class Row:
-    """One prompt's continuation."""
-
-    index: int
-    pending: list[int]  # tokens that the model has yet to see: at first, the prompt after the instruction
-    limit: int  # on `answer`, the end-of-turn token included
-    held: int = 0  # tokens that the model has seen, after the instruction
-    answer: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)  # of `answer`
-    stopped: bool = False  # at its own end, not by the limit; `answer` leaves out the end-of-turn token
-
-    @property
-    def finished(self) -> bool:
-        return self.stopped or len(self.answer) >= self.limit
-
-    def extend(self, tokens: Sequence[int], logprob: float = 0.0) -> None:
-        self.answer += tokens
-        self.pending += tokens
-        self.logprobs += [logprob] * len(tokens)
+_FEWEST_TO_SPLIT = 32  # rows; with fewer, a pass takes as long as reading the weights, and two would read them twice
 
 
-def best_of(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's argmax, and its log-prob in fp32."""
-    top, places = logits.max(-1, keepdim=True)
-    return places[:, 0], -logits.float().sub(top).exp_().sum(-1).log()
+class _Launched(NamedTuple):
+    built: Pass
+    chosen: Tensor  # on the host, once `ready` is
+    ready: Any
 
 
 class Decoder:
-    """Takes the argmax at every step, whatever the model's generation config says."""
+    """Takes over the attention of `model`, a transformers causal LM. Its weights may change between calls, in place.
 
-    def __init__(self, model: Any, stop_ids: Collection[int], batch_size: int) -> None:
-        model.set_attn_implementation(NAME)
-        self._body, self._head = model.get_decoder(), model.get_output_embeddings()
-        self._device = model.get_input_embeddings().weight.device
-        self._stop_ids, self._batch_size = stop_ids, batch_size
-        self._instruction: list[int] = []
-        self._memory = Memory()
+    `rows` answers are under way at once, each expected to need `tokens` of storage beside its instruction.
+    """
 
-    @torch.inference_mode()
-    def decode(self, instruction: list[int], rows: Iterable[Row]) -> Iterator[Row]:
-        """Yield each row as it finishes. The longest go first, so that a lack of memory shows at once."""
-        waiting = deque(sorted(rows, key=lambda row: -len(row.pending)))
-        if instruction != self._instruction:
-            self._instruction, self._memory = instruction, Memory()
-            if instruction:
-                self._forward(instruction, torch.arange(len(instruction)), self._memory)
-        while waiting:
-            # Buffers are as wide as their longest row, so very long prompts get a smaller batch of their own.
-            size = self._size_for(waiting[0])
-            alike = deque(row for row in waiting if self._size_for(row) == size)
-            waiting = deque(row for row in waiting if self._size_for(row) != size)
-            self._memory.clear_rows(min(size, len(alike)))
-            yield from self._run(alike)
+    def __init__(
+        self,
+        model: Any,
+        rows: int | None = None,
+        tokens: int = 1536,
+        *,
+        drafter: Drafter | None = None,
+        temperature: float = 1.0,
+        backend: Backend = "auto",
+        sizes: Sizes | None = None,
+    ) -> None:
+        model.set_attn_implementation(tree_forward.NAME)
+        self._head = head = model.get_output_embeddings().weight
+        self._sizes = sizes = sizes or SIZES[head.device.type]
+        self.rows, self.drafter, self._temperature, self._backend = rows or sizes.rows, drafter, temperature, backend
+        self._pages = pages_that_fit(model, self.rows * (pages_for(tokens) + 1), sizes)
+        on_one_gpu = head.is_cuda and len({weight.device for weight in model.parameters()}) == 1
+        graphs = GraphPool() if on_one_gpu and uses_triton(backend, head) else None
+        self._passes = Passes(model.get_decoder(), self._pages, self.rows, backend, graphs)
+        self._logits = head.new_empty(sizes.logit_rows, len(head))
+        self._executor = llguidance.LLExecutor()
+        self.counts = Counter[str]()  # passes, their rows, and tokens: fed, drafted and written
 
-    def _size_for(self, row: Row) -> int:
-        return max(1, self._batch_size >> (len(row.pending) // _TOKENS_PER_ROW).bit_length())
+    def decode(self, requests: Iterable[Request]) -> Iterator[Request]:
+        """Yield each request when its rows have finished. They are taken from `requests` only as there is room."""
+        schedule, launched, waiting = Schedule(self._pages, self.drafter), deque[_Launched](), iter(requests)
+        request = next(waiting, None)
+        while request or schedule.rows:
+            while request and (not schedule.rows or schedule.rows + len(request.rows) <= self.rows):
+                if all(row.finished for row in request.rows):
+                    yield request
+                elif not schedule.admit(request):
+                    if not schedule.rows:
+                        raise UserError(
+                            "A prompt and its answers do not fit in memory. Ask for fewer tokens or samples."
+                        )
+                    break
+                request = next(waiting, None)
+            # The host prepares one share of the rows while the device works on another.
+            rows = min(self.rows, max(_FEWEST_TO_SPLIT, -(-schedule.rows // self._sizes.in_flight)))
+            least_chance = self._sizes.least_chance(min(rows, schedule.rows))
+            built = schedule.next_pass(Budget(self._sizes.tokens, rows, least_chance))
+            if built.tokens:
+                launched += self._launch(built)
+            if launched and (len(launched) >= self._sizes.in_flight or not built.tokens):
+                yield from self._settle(schedule, launched.popleft())
 
-    def _run(self, waiting: deque[Row]) -> Iterator[Row]:
-        memory = self._memory
-        batch: list[Row] = []
-        while batch or waiting:
-            first = 0
-            # Prompts are read in waves, in a pass of their own, so that rows with one new token need no padding.
-            if waiting and 4 * len(batch) <= 3 * memory.rows:
-                first = len(batch)
-                batch += (waiting.popleft() for _ in range(min(len(waiting), memory.rows - first)))
-                self._begin(batch[first:])
-            self._advance(batch[first:], first)
-            for slot in reversed(range(len(batch))):
-                if batch[slot].finished:
-                    yield batch[slot]
-                    last = batch.pop()
-                    if slot < len(batch):
-                        batch[slot] = last
-                        memory.move(len(batch), slot, last.held)
-            if not waiting:
-                memory.rows = len(batch)  # the buffers grow for these alone
+    @torch.no_grad()
+    def _launch(self, built: Pass) -> list[_Launched]:
+        """Queue the pass on the device. One that only reads prompts has nothing to wait for."""
+        hidden, device = self._passes(built), self._head.device
+        drafted = len(built.choosing) - len(built.choices)
+        self.counts.update(passes=1, rows=len(built.choices), fed=len(built.tokens), drafted=drafted)
+        if not built.choices:
+            return []
+        count = len(built.choosing)
+        choosing = np.pad(built.choosing, (0, self._passes.padded(count) - count))
+        hidden = hidden.to(device).index_select(0, send(choosing, device))
+        extras = [None if one is None else send(one, device) for one in (self._allowed(built), _noise(built))]
+        parts = []
+        for start in range(0, count, len(self._logits)):
+            rows = slice(start, start + len(self._logits))
+            logits = torch.mm(hidden[rows], self._head.T, out=self._logits[: len(hidden[rows])])[: count - start]
+            allowed, noise = (None if one is None else one[rows] for one in extras)
+            parts.append(choose_tokens(logits, allowed, noise, self._temperature, self._backend))
+        chosen = torch.cat(parts, 1).to("cpu", non_blocking=True)
+        return [_Launched(built, chosen, torch.cuda.current_stream(device).record_event() if hidden.is_cuda else None)]
 
-    def _advance(self, rows: list[Row], first: int) -> None:
-        """Feed each row its pending tokens, in pieces of bounded size, and choose its next token."""
-        start = len(self._instruction)
-        width = start + max(row.held + len(row.pending) for row in rows)
-        piece = max(1, _SCORES_PER_HEAD // (width * len(rows)))
-        # Every row ends in the last piece; one with fewer tokens sits out the first pieces.
-        for kept in reversed(range(0, max(len(row.pending) for row in rows), piece)):
-            new = [max(0, len(row.pending) - kept) for row in rows]
-            step = Step(self._memory, first, [row.held for row in rows], new)
-            tokens = [token for row, count in zip(rows, new, strict=True) for token in row.pending[:count]]
-            states = self._forward(tokens, start + step.places, step)
-            for row, count in zip(rows, new, strict=True):
-                row.held, row.pending = row.held + count, row.pending[count:]
-        self._choose(rows, states[step.last])
+    def _allowed(self, built: Pass) -> np.ndarray | None:
+        """The grammars' masks, computed while the device runs the layers."""
+        if built.choices[0].row.matcher is None:
+            return None
+        bits = llguidance.numpy.allocate_token_bitmask(len(built.choosing), built.choices[0].row.vocabulary)
+        starts = np.cumsum([0, *(len(choice.draft) + 1 for choice in built.choices)]).tolist()
+        jobs: list[Any] = [
+            (row.matcher, start, draft) for (_, row, draft), start in zip(built.choices, starts, strict=False)
+        ]
+        if plain := [job[:2] for job in jobs if not job[2]]:
+            llguidance.numpy.fill_next_token_bitmask_par(self._executor, plain, bits)
+        if drafted := [job for job in jobs if job[2]]:
+            llguidance.numpy.fill_next_token_bitmask_par_with_draft_tokens(self._executor, drafted, bits)
+        return bits
 
-    def _begin(self, rows: list[Row]) -> None:
-        """Called when rows join the batch."""
+    def _settle(self, schedule: Schedule, launched: _Launched) -> list[Request]:
+        if launched.ready:
+            launched.ready.synchronize()  # the one wait of a pass
+        tokens, logprobs = launched.chosen.tolist()
+        done = schedule.settle(launched.built, list(map(int, tokens)), logprobs)
+        self.counts["written"] += sum(len(row.answer) + row.stopped for request in done for row in request.rows)
+        return done
 
-    def _choose(self, rows: list[Row], states: torch.Tensor) -> None:
-        tokens, logprobs = best_of(self._head(states))
-        for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-            row.stopped = token in self._stop_ids
-            if not row.stopped:
-                row.extend([token], logprob)
 
-    def _forward(self, tokens: Sequence[int], positions: torch.Tensor, step: Step | Memory) -> torch.Tensor:
-        ids = torch.tensor([tokens], device=self._device)
-        output = self._body(input_ids=ids, position_ids=positions[None].to(self._device), use_cache=False, step=step)
-        return output.last_hidden_state[0]
+def _noise(built: Pass) -> np.ndarray | None:
+    parts = [row.noise[len(row.answer) :][: len(draft) + 1] for _, row, draft in built.choices if row.noise is not None]
+    return np.concatenate(parts) if parts else None

@@ -20,6 +20,7 @@ from pvminer_kernels.tiles import generation
 
 log = logging.getLogger(__name__)
 Implementation = Literal["triton", "torch"]
+_passed: set[tuple[str, object]] = set()
 
 
 @dataclass(frozen=True)
@@ -73,21 +74,43 @@ def run_check(check: Callable[[], Outcome]) -> tuple[bool, str]:
     return outcome.passed, f"relative error {outcome.error:.1e}, at most {outcome.bound:.1e} allowed"
 
 
+def decoding_checks(probe: Probe, shape: ModelShape) -> dict[str, Callable[[], Outcome]]:
+    found: dict[str, Callable[[], Outcome]] = {
+        "decoding attention": partial(probe.paged_attention, *_heads(shape)),
+        "greedy choice": partial(probe.choice, shape.vocabulary, constrained=False, sampled=False),
+        "constrained sampling": partial(probe.choice, shape.vocabulary, constrained=True, sampled=True),
+    }
+    return found | (liger.checks(probe, shape, trainable=True) if probe.device.type == "cuda" else {})
+
+
+def wants_triton(setting: str, device: torch.device, key: str) -> bool:
+    """Resolve the setting `key`, such as `training.kernels`."""
+    if setting == "triton" and device.type != "cuda" and not triton.knobs.runtime.interpret:
+        raise UserError(f"{key}: triton needs a GPU, or TRITON_INTERPRET=1. Set `{key}: torch`.")
+    return setting == "triton" or (setting == "auto" and device.type == "cuda")
+
+
+def require(wanted: dict[str, Callable[[], Outcome]], subject: object, remedy: str) -> None:
+    """Stop the job if a kernel disagrees with its reference. A process checks each kernel once for one `subject`."""
+    for name, check in wanted.items():
+        if (name, subject) not in _passed:
+            passed, seen = run_check(check)
+            if not passed:
+                raise UserError(
+                    f"The {name} kernel failed its start-up probe ({seen}). {remedy} to go without it, and please "
+                    "report this with the output of `pvminer-fast doctor`."
+                )
+            _passed.add((name, subject))
+
+
 def choose_kernels(setting: str, probe: Probe, shape: ModelShape, rank: int | None) -> Kernels:
-    """Resolve `training.kernels`, and stop the job if a kernel that it needs disagrees with its reference."""
-    on_gpu = probe.device.type == "cuda"
-    if setting == "torch" or (setting == "auto" and not on_gpu):
+    """Resolve `training.kernels`, and probe those that it needs."""
+    if not wants_triton(setting, probe.device, "training.kernels"):
         return Kernels("torch", "torch", "torch")
-    if not on_gpu and not triton.knobs.runtime.interpret:
-        raise UserError("training.kernels: triton needs a GPU, or TRITON_INTERPRET=1. Set `training.kernels: torch`.")
     kernels = Kernels("triton", "triton", "triton")
-    for name, check in checks(kernels, probe, shape, rank).items():
-        passed, seen = run_check(check)
-        if not passed:
-            raise UserError(
-                f"The {name} kernel failed its start-up probe ({seen}). Set `training.kernels: torch` to train "
-                "without it, and please report this with the output of `pvminer-fast doctor`."
-            )
+    require(
+        checks(kernels, probe, shape, rank), (probe.device, probe.dtype, shape, rank), "Set `training.kernels: torch`"
+    )
     if optional := flash_attn_check(probe, shape):
         passed, seen = run_check(optional)
         if passed:

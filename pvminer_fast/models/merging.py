@@ -1,51 +1,93 @@
 """A base model's weights with its adapter added in."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from pvminer_fast.config import LoraConfig
 from pvminer_fast.errors import UserError
+from pvminer_fast.models import liger, norms
 from pvminer_fast.models.adapter import AdapterLayout
-from pvminer_fast.models.peft_files import PREFIX
+from pvminer_fast.models.identity import Identity
+from pvminer_fast.models.kernel_choice import decoding_checks, require, wants_triton
+from pvminer_fast.models.peft_files import lora_names
 from pvminer_fast.models.precision import choose_dtype
 from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.models.source import ModelSource
-from pvminer_fast.models.weights import load_base
+from pvminer_fast.models.weights import load_base, shards
+from pvminer_kernels import Backend
+from pvminer_kernels.probe import Probe
 
-_ONE_GPU_SHARE = 0.6  # of its free memory for weights; the rest is for keys and values
+_ONE_GPU_SHARE = 0.6  # of its memory for weights; the rest is for keys and values
 
 
-def adapter_merger(source: ModelSource) -> Callable[[str, Tensor], Tensor]:
-    """A function from a base weight's name and value to its value with the adapter, in fp32 where that changes it."""
-    if source.adapter is None:
-        return lambda name, weight: weight
-    shape = ModelShape.from_config(source.config.to_dict())
-    layout = AdapterLayout.resolve(shape, LoraConfig(), source.adapter_config)
-    assert layout is not None
-    tensors = layout.named(layout.load(source.adapter))
+class Merger:
+    """From a base weight's name and value to its value with the adapter, in fp32 where that changes it."""
 
-    def merge(name: str, weight: Tensor) -> Tensor:
-        keys = [f"{PREFIX}{name.removesuffix('.weight')}.lora_{side}.weight" for side in "BA"]
-        if keys[0] not in tensors:
+    def __init__(self, source: ModelSource) -> None:
+        self.factors: dict[str, list[Tensor]] = {}  # A and B, by the name of the weight that they change
+        if source.adapter:
+            shape = ModelShape.from_config(source.config.to_dict())
+            layout = AdapterLayout.resolve(shape, LoraConfig(), source.adapter_config)
+            assert layout is not None
+            tensors, self._scale = layout.named(layout.load(source.adapter)), layout.scale
+            for target in layout.targets:
+                self.factors[f"{shape.family.path(*target)}.weight"] = [
+                    tensors[name] for name in lora_names(shape, *target)
+                ]
+
+    def __call__(self, name: str, weight: Tensor) -> Tensor:
+        if name not in self.factors:
             return weight
-        return torch.addmm(weight.float(), *(tensors[key].to(weight.device) for key in keys), alpha=layout.scale)
+        a, b = (factor.to(weight.device) for factor in self.factors[name])
+        return torch.addmm(weight.float(), b, a, alpha=self._scale)
 
-    return merge
+
+def fits_one_gpu(source: ModelSource, precision: str) -> bool:
+    """By the first GPU's whole memory, as asking for its free memory would take some."""
+    weights = ModelShape.from_config(source.settings).parameters * (4 if precision == "fp32" else 2)
+    return weights <= _ONE_GPU_SHARE * torch.cuda.get_device_properties(0).total_memory
 
 
-def load_merged(source: ModelSource, precision: str) -> Any:
-    """For prediction: on one GPU if it fits, else layer by layer over all of them, else on the CPU."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    dtype, merge = choose_dtype(precision, device), adapter_merger(source)
-    stored = sum(path.stat().st_size for path in source.fetch_weights())
-    needed = stored * dtype.itemsize / (source.config.dtype or torch.bfloat16).itemsize
-    spread = torch.cuda.device_count() > 1 and needed > _ONE_GPU_SHARE * torch.cuda.mem_get_info()[0]
-    model = load_base(source, dtype, "balanced" if spread else {"": device})
-    for name, weight in model.named_parameters():
-        if weight.is_meta:
+class MergedModel:
+    """For prediction: on `place`; or on one GPU if it fits, else layer by layer over all of them, else on the CPU."""
+
+    def __init__(self, source: ModelSource, precision: str, kernels: str = "auto", place: str | None = None) -> None:
+        device = torch.device(place or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if device.index is not None and device.type == "cuda":
+            torch.cuda.set_device(device)
+        dtype, shape = choose_dtype(precision, device, kernels), ModelShape.from_config(source.config.to_dict())
+        self.backend: Backend = "triton" if wants_triton(kernels, device, "predict.kernels") else "torch"
+        if self.backend == "triton":
+            require(decoding_checks(Probe(device, dtype), shape), (device, dtype, shape), "Give --kernels torch")
+        spread = place is None and torch.cuda.device_count() > 1 and not fits_one_gpu(source, precision)
+        self.model = load_base(source, dtype, "balanced" if spread else {"": device}).requires_grad_(False)
+        if any(weight.is_meta for weight in self.model.parameters()):
             raise UserError(f"model: {source.base_name} does not fit in these GPUs. Use more, or --endpoint.")
-        weight.data = merge(name, weight.data).to(dtype)
-    return model
+        if self.backend == "triton" and device.type == "cuda" and not spread:  # Liger launches on the current GPU
+            norms.install(self.model.get_decoder(), shape.family, fused=True)
+            liger.install(self.model.get_decoder(), shape.family, swiglu=True)
+        self._changed: set[str] = set()  # the weights that are not the base's own
+        self._logprobs: str | None = None
+        self._merge(source)
+
+    def become(self, source: ModelSource) -> bool:
+        """Take another adapter in place of this one, if it has the same base. The weights stay where they are."""
+        identity = Identity.of(source)
+        if identity.logprobs != self._logprobs:
+            if source.changed_settings or (source.settings, {}, identity.base) != self._base:
+                return False
+            self._merge(source)
+        return True
+
+    def _merge(self, source: ModelSource) -> None:
+        """Each weight is merged in fp32 from its file, as `export` does, and so never carries an earlier rounding."""
+        merge, weights, identity = Merger(source), dict(self.model.named_parameters()), Identity.of(source)
+        changed, self._logprobs = self._changed | merge.factors.keys(), None
+        self._changed = set(changed)
+        for tensors in shards(source):
+            for name in changed & tensors.keys():
+                weights[name].copy_(merge(name, tensors[name].to(weights[name].device)))
+                changed.remove(name)
+        if changed:
+            raise UserError(f"model: the files of {source.base_name} have no weight named {min(changed)}.")
+        self._base, self._logprobs = (source.settings, source.changed_settings, identity.base), identity.logprobs

@@ -1,19 +1,20 @@
-"""Running a transformers decoder over a prefix tree, by giving it our attention function."""
+"""Running a transformers decoder over many sequences laid out as one, by giving it our attention function."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface
 
 from pvminer_fast.models.attention_arguments import check_arguments
 from pvminer_kernels import TreeLayout, tree_attention
 
 NAME = "prefix_tree"
+Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]  # of the layer, [tokens, heads, size] thrice, the scale
 
 
 def _attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -26,15 +27,24 @@ def _attention(
     check_arguments(mask, others)
     # Under autocast, RoPE leaves queries and keys in fp32.
     tensors = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
-    return attend(*tensors, scale=scaling).unsqueeze(0), None
+    return attend(module.layer_idx, *tensors, scaling).unsqueeze(0), None
 
 
 AttentionInterface.register(NAME, _attention)
 
 
-def decode_tree(decoder: Any, inputs: Tensor, layout: TreeLayout, **kernels: Any) -> Tensor:
-    """Each node's last hidden state. `inputs` holds the tokens and their depths; `kernels` go to `tree_attention`."""
+def run_decoder(decoder: Any, inputs: Tensor, attend: Attend) -> Tensor:
+    """Each token's last hidden state. `inputs` holds the tokens and their positions."""
     tokens, positions = inputs[:, None]
-    attend = partial(tree_attention, layout=layout, **kernels)
-    output = decoder(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)
-    return output.last_hidden_state.squeeze(0)
+    return decoder(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend).last_hidden_state.squeeze(
+        0
+    )
+
+
+def decode_tree(decoder: Any, inputs: Tensor, layout: TreeLayout, **kernels: Any) -> Tensor:
+    """`kernels` go to `tree_attention`."""
+
+    def attend(_: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        return tree_attention(query, key, value, layout, scale, **kernels)
+
+    return run_decoder(decoder, inputs, attend)

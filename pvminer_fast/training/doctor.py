@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from pvminer_fast.config import DEFAULT_RANK
-from pvminer_fast.models.kernel_choice import Kernels, checks, flash_attn_check, run_check
+from pvminer_fast.models.kernel_choice import Kernels, checks, decoding_checks, flash_attn_check, run_check
 from pvminer_fast.models.precision import choose_dtype
 from pvminer_fast.models.shapes import MODELS, ModelShape
 from pvminer_fast.training import ranks
@@ -22,12 +22,13 @@ def describe_device() -> str:
 
 
 def diagnose() -> Iterator[tuple[str, bool, bool, str]]:
-    """For each kernel: its name, whether training needs it, whether it passed, and what was seen."""
+    """For each kernel: its name, whether a job needs it, whether it passed, and what was seen."""
     device = ranks.device()
     probe = Probe(device, choose_dtype("auto", device, "triton"))
     shape = MODELS["qwen2.5-1.5b"] if device.type == "cuda" else _FOR_THE_INTERPRETER
     kernels = Kernels("triton", "triton", "triton")
-    for name, check in (checks(kernels, probe, shape, DEFAULT_RANK) | checks(kernels, probe, shape, None)).items():
+    training = checks(kernels, probe, shape, DEFAULT_RANK) | checks(kernels, probe, shape, None)
+    for name, check in (training | decoding_checks(probe, shape)).items():
         yield name, True, *run_check(check)
     if optional := flash_attn_check(probe, shape):
         yield "flash-attn on the trunk", False, *run_check(optional)

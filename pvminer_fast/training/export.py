@@ -13,7 +13,7 @@ from pvminer_fast.files.guards import refuse_overwrite
 from pvminer_fast.files.storage import atomic
 from pvminer_fast.models.chat import ChatTemplate
 from pvminer_fast.models.identity import Identity
-from pvminer_fast.models.merging import adapter_merger
+from pvminer_fast.models.merging import Merger
 from pvminer_fast.models.portable import write_json, write_settings
 from pvminer_fast.models.record import EXPORT_FILE
 from pvminer_fast.models.source import ModelSource
@@ -35,7 +35,7 @@ def export(model: str, output: Path, dtype: str = "auto", base: str | None = Non
         raise UserError(f"model: {source.base_name} lacks {len(missing)} weights, such as {missing[0]}.")
     if source.adapter and source.record:
         Identity.of(source)  # refuses another base
-    merge = adapter_merger(source)
+    merge = Merger(source)
     with atomic(output.resolve()) as folder:
         folder.mkdir()
         index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}

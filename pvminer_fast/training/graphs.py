@@ -4,8 +4,7 @@ A graph has fixed shapes, so trees are padded to one of a few sizes. The first t
 the second is recorded, and later ones are copied into the recording's inputs and replayed.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from pvminer_fast.batching.tree import PrefixTree
+from pvminer_fast.models.graphs import GraphPool, padded_size
 from pvminer_fast.models.memory import USABLE_SHARE
 from pvminer_fast.training.job_setup import Setup
 from pvminer_kernels import TreeLayout
@@ -24,9 +24,9 @@ Decoder = Callable[[Tensor, Tensor, TreeLayout], Tensor]  # of the adapter, toke
 
 
 def padded(tree: PrefixTree) -> tuple[np.ndarray, Tensor]:
-    """Tokens and positions, and `subtree_end`, at one of 16 sizes an octave. Each padding token sees only itself."""
+    """Tokens and positions, and `subtree_end`, at one of a few sizes. Each padding token sees only itself."""
     size = len(tree.tokens)
-    padding = -size % max(64, 2 ** (size.bit_length() - 5))
+    padding = padded_size(size, 64, 16) - size
     subtree_end = np.concatenate([tree.subtree_end, np.arange(size, size + padding) + 1])
     return np.pad([tree.tokens, tree.positions], [(0, 0), (0, padding)]), torch.from_numpy(subtree_end)
 
@@ -52,7 +52,7 @@ class DecoderGraphs:
         self._room = USABLE_SHARE * setup.free_memory - self._memory.peak(0)
         self._held = 0
         self._sizes: dict[int, _Size] = {}
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._pool = GraphPool()
         self._adapter: Tensor | None = None
 
     def __call__(self, adapter: Tensor, tree: PrefixTree) -> Tensor | None:
@@ -86,24 +86,10 @@ class DecoderGraphs:
     def _record(self, size: _Size, adapter: Tensor) -> None:
         self._adapter = size.adapter = torch.empty_like(adapter) if self._adapter is None else self._adapter
         leaf = size.adapter.detach().requires_grad_()
-        with self._recording(size):
-            hidden = self._decoder(leaf, size.inputs, size.layout)
+        forward, hidden = self._pool.record(lambda: self._decoder(leaf, size.inputs, size.layout))
         size.hidden, size.upstream = hidden.detach(), torch.empty_like(hidden)
-        with self._recording(size):
-            (size.gradient,) = torch.autograd.grad(hidden, leaf, size.upstream)
-
-    @contextmanager
-    def _recording(self, size: _Size) -> Iterator[None]:
-        """Not `torch.cuda.graph`, which empties the allocator's cache each time."""
-        graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
-            graph.capture_begin(self._pool, capture_error_mode="relaxed")  # NCCL's watchdog thread goes on
-            try:
-                yield
-            finally:
-                graph.capture_end()
-        size.graphs.append(graph)
+        backward, (size.gradient,) = self._pool.record(lambda: torch.autograd.grad(hidden, leaf, size.upstream))
+        size.graphs = [forward, backward]
 
 
 class _Replay(torch.autograd.Function):

@@ -8,7 +8,7 @@ from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.config import PredictConfig
-from pvminer_fast.inference.confidence import confidences, spell
+from pvminer_fast.inference.confidence import Speller, confidences
 from pvminer_fast.inference.local import LocalModel
 from tests.annotations.support import answer
 from tests.support.tiny import save_tiny_model, tiny_tokenizer
@@ -66,7 +66,7 @@ def test_confidence_is_the_probability_of_a_triples_values(tuned):
         tokens = [at for at, (start, stop) in enumerate(offsets) if places & set(range(start, stop))]
         expected[triple] = math.prod(steps[at][ids[at]] for at in tokens)
     free, constrained = (reply_to(tuned, PLAIN, constrained=choice) for choice in (False, True))
-    assert free == (text, False, pytest.approx(expected, rel=1e-4))
+    assert free[:3] == (text, False, pytest.approx(expected, rel=1e-4))
     assert constrained[:2] == (text, False)
     assert all(expected[triple] < constrained.confidences[triple] < 1 for triple in expected)
 
@@ -90,7 +90,7 @@ def test_a_malformed_reply_has_confidences_for_what_can_be_read():
         '{"Code":"j","Sub-code":"k","Span":"😊"}, {"Code": "j", "Sub-code": "k", "Span": "cut'
     )
     tokens = [tokenizer.encode("😊").ids[0], *tokenizer.encode(reply).ids]  # it starts with a quarter of a character
-    text, offsets = spell(tokenizer, tokens)
+    text, offsets = Speller(tokenizer)(tokens)
     assert text == "\ufffd" + reply
     found = confidences(text, offsets, [math.log(0.5)] * len(tokens))
     assert found == pytest.approx({("y", "None", "x"): 0.5**2, ("j", "k", "😊"): 0.5**6})

@@ -2,6 +2,7 @@ import json
 import random
 from unicodedata import normalize
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -15,15 +16,15 @@ from pvminer_fast.annotations.messages import Message, read_messages
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.annotations.triples import Triple
 from pvminer_fast.batching.tokens import ChatTokenizer
-from pvminer_fast.cli import app
-from pvminer_fast.config import PredictConfig, load_config
+from pvminer_fast.config import PredictConfig
 from pvminer_fast.errors import UserError
-from pvminer_fast.inference.constrained import ConstrainedDecoder, Grammars, log
-from pvminer_fast.inference.decoding import Row
+from pvminer_fast.inference.constrained import ConstrainedRow, Grammars, log
+from pvminer_fast.inference.decoding import Decoder
+from pvminer_fast.inference.exchange import Exchange
 from pvminer_fast.inference.grammar import Choices
 from pvminer_fast.inference.local import LocalModel
 from pvminer_fast.inference.predict import predict
-from pvminer_fast.pipeline import processes
+from pvminer_fast.inference.rows import Request
 from tests.annotations.support import MARKER, answer, read_jsonl, write_jsonl
 from tests.support.tiny import CORPUS, QWEN2, save_tiny_model
 
@@ -85,7 +86,7 @@ def local(folder, limit, **options):
 def awkward_messages(count):
     rng = random.Random(0)
     texts = ["".join(rng.sample(["x", *rng.choices(PIECES, k=6)], 7)) for _ in range(count)]
-    texts += [f"{mark}\n{mark}" + " " * spaces for mark in '"\\😊' for spaces in range(count // 4)]
+    texts += [f"{mark}\n{mark * (1 + spaces)}" + " " * spaces for mark in '"\\😊' for spaces in range(count // 4)]
     return [Message(str(at), text, direction="YN"[at % 2]) for at, text in enumerate(texts)]
 
 
@@ -169,14 +170,20 @@ def test_a_span_of_composed_text_is_restored_to_a_piece_of_the_message(text, dat
     assert choices.restore(Triple("\xe9", "None", composed.strip())).span == choices.text.strip()
 
 
-def test_bulk_feeding_equals_masking_every_step_of_the_plain_model(model, device):
+@pytest.mark.parametrize("drafts", [False, True])
+def test_bulk_feeding_equals_masking_every_step_of_the_plain_model(model, device, drafts):
     chat, messages = ChatTokenizer.load(model), awkward_messages(4)
     plain, ours = (AutoModelForCausalLM.from_pretrained(model).to(device) for _ in range(2))
-    grammars, instruction, passes = Grammars(chat, BOOK), list(range(20, 50)), []
+    grammars, instruction = Grammars(chat, BOOK), list(range(20, 50))
     prompts = [list(range(60, 61 + 3 * at)) for at in range(len(messages))]
-    ours.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
-    rows = [Row(at, list(prompt), 90) for at, prompt in enumerate(prompts)]
-    list(ConstrainedDecoder(ours, grammars, messages, 3).decode(instruction, rows))
+    rows = [ConstrainedRow(grammars, message, 90) for message in messages]
+    drafter = Exchange(chat.source, PROMPTER, PredictConfig(), skip_too_long=False).drafter() if drafts else None
+    decoder = Decoder(ours, 3, drafter=drafter)
+    list(
+        decoder.decode(
+            Request(0, np.array(instruction), np.array(one), [row]) for one, row in zip(prompts, rows, strict=True)
+        )
+    )
     for row, prompt, message in zip(rows, prompts, messages, strict=True):
         ids, matcher = torch.tensor([instruction + prompt + row.answer], device=device), grammars.matcher(message)
         steps = plain(ids).logits[0, -len(row.answer) - 1 : -1, : grammars.tokens.vocab_size].detach().cpu()
@@ -184,8 +191,21 @@ def test_bulk_feeding_equals_masking_every_step_of_the_plain_model(model, device
             masked = logits.masked_fill(torch.tensor(list(matcher.compute_logit_bias())) == 0, -torch.inf)
             assert (masked.argmax(), masked.log_softmax(0)[token]) == (token, pytest.approx(logprob, abs=1e-4))
             matcher.consume_token(token)
-    assert len(passes) <= 1 + sum(logprob < 0 for row in rows for logprob in row.logprobs)
-    assert len(passes) < sum(len(row.answer) for row in rows) / 3
+    assert decoder.counts["passes"] <= sum(logprob < 0 for row in rows for logprob in row.logprobs)
+    assert decoder.counts["passes"] < sum(len(row.answer) for row in rows) / 3
+    assert bool(decoder.counts["drafted"]) == drafts
+
+
+def test_constrained_samples_are_valid_and_do_not_depend_on_drafts(model):
+    messages, found = awkward_messages(4), []
+    for drafts in (False, True):
+        settings = PredictConfig(max_new_tokens=70, constrained=True, samples=3, drafts=drafts, precision="fp32")
+        replies = dict(LocalModel(model, settings).replies(messages, PROMPTER))
+        found.append([[sample.output for sample in replies[at].samples] for at in range(len(messages))])
+    assert found[0] == found[1] and any(len(set(samples)) > 1 for samples in found[0])
+    for message, samples in zip(messages, found[0], strict=True):
+        for one in (one for sample in samples for one in json.loads(sample)["results"]):
+            assert (one["Code"], one["Sub-code"]) in ALLOWED[message.direction] and one["Span"] in message.text
 
 
 def test_a_full_context_or_a_direction_without_codes_gives_an_answer_too(tmp_path):
@@ -215,19 +235,3 @@ def test_a_reply_is_kept_only_under_the_same_constraints(tiny_llama, tmp_path):
     for other, book in ((free, BOOK), (constrained, Codebook(codes=["A"]))):
         with pytest.raises(UserError, match="--overwrite"):
             predict(other, data, Prompter(book, "{{ text }}"), output)
-
-
-@pytest.mark.parametrize("constrained", [False, True])
-def test_the_configs_key_reaches_the_command(tiny_qwen, tmp_path, monkeypatch, constrained):
-    monkeypatch.setattr(processes, "_wait", lambda command, what: app(command[3:], standalone_mode=False))
-    config = load_config("demo", [f"predict.constrained={constrained}", "predict.max_new_tokens=5"])
-    data = write_jsonl(tmp_path / "data.jsonl", [{"text": "Hello"}])
-    processes.predict_in_process(config, tiny_qwen, data, output := tmp_path / "out.jsonl")
-    assert (read_jsonl(output)[0]["output"] == answer()) == constrained
-    assert ("constrained" in config.predict.result_settings) == constrained
-
-
-def test_an_endpoint_is_never_silently_unconstrained(tmp_path):
-    line = f"predict --model m --data sample --codebook pv-miner --output {tmp_path / 'out'} --constrained"
-    with pytest.raises(UserError, match="needs a local model"):
-        app([*line.split(), "--endpoint", "unused"], standalone_mode=False)

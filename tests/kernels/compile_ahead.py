@@ -1,4 +1,4 @@
-"""Compile every launch that a training step makes, for a GPU that need not be here, and print what each one uses.
+"""Compile every launch that training and decoding make, for a GPU that need not be here, and print what each one uses.
 
 python -m tests.kernels.compile_ahead 90 bfloat16 llama-3.1-8b
 """
@@ -18,7 +18,7 @@ from triton.runtime.jit import create_function_from_signature
 
 import pvminer_kernels as kernels
 from pvminer_fast.models.shapes import MODELS
-from pvminer_kernels.probe import branching_tree
+from pvminer_kernels.probe import branching_tree, samples_of_messages
 
 
 def launches(shape, dtype, capability, rank=16, tokens=6001):
@@ -48,6 +48,12 @@ def launches(shape, dtype, capability, rank=16, tokens=6001):
         weights, bs = [empty(out, width) for width, out in sizes], [empty(out, rank) for _, out in sizes]
         adapters = empty(2 * rank, shape.hidden), empty(rank, shape.mlp), bs
         kernels.lora_mlp(head[0], weights, *adapters, "triton").sum().backward()
+        stored = empty(shape.kv_heads, 2**20, shape.head_size)
+        kernels.paged_attention(
+            empty(109, shape.heads, shape.head_size), stored, stored, samples_of_messages(), backend="triton"
+        )
+        for extras in ((None, None), (empty(9, 4000, dtype=torch.int32), empty(9, dtype=torch.float32))):
+            kernels.choose_tokens(empty(9, shape.vocabulary), *extras, backend="triton")
     return seen
 
 

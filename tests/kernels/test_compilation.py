@@ -12,7 +12,7 @@ from tests.support import launch
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 KERNELS = {
     "target_logits", "exponentials", "merge_tiles", "logit_gradients", "hidden_gradient", "answer_sums",
-    "attention", "attention_queries", "attention_keys", "swiglu", "swiglu_backward",
+    "attention", "attention_queries", "attention_keys", "swiglu", "swiglu_backward", "paged_attention", "choose",
 }  # fmt: skip
 
 

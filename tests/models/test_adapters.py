@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from pvminer_fast.batching.dataset import load_examples
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.errors import UserError
-from pvminer_fast.models.merging import load_merged
+from pvminer_fast.models.merging import MergedModel
 from pvminer_fast.models.source import ModelSource
 from pvminer_fast.training import train
 from pvminer_fast.training.export import export
@@ -67,7 +67,7 @@ def pefts_logits(base, folder, pad):
 def test_prediction_and_export_give_pefts_logits(request, tmp_path, family, kind):
     wanted = make_adapter(request.getfixturevalue(family), tmp_path / "adapter", **KINDS[kind])
     export(str(tmp_path / "adapter"), tmp_path / "merged")
-    loaded = load_merged(ModelSource.resolve(str(tmp_path / "adapter")), "fp32").cpu()
+    loaded = MergedModel(ModelSource.resolve(str(tmp_path / "adapter")), "fp32", "torch", "cpu").model
     for model in (loaded, AutoModelForCausalLM.from_pretrained(tmp_path / "merged")):
         torch.testing.assert_close(model(IDS).logits, wanted, atol=1e-4, rtol=0)
     assert (AutoTokenizer.from_pretrained(tmp_path / "merged").pad_token == "<pad>") == ("pad" in kind)

@@ -92,7 +92,7 @@ def test_a_mistake_is_named(plan, arguments, named):
 
 
 def test_a_config_file_that_is_no_decoders_is_refused(plan, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"n_layer": 12}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "n_layer": 12}))
     assert "num_hidden_layers" in plan("--model", tmp_path / "config.json")
 
 

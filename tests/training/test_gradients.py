@@ -105,6 +105,11 @@ def test_other_architectures(one_rank, tmp_path, family):
     assert_exact(lockstep.compare({"model": str(save_tiny_model(tmp_path, family)), "training": {"max_steps": 2}}))
 
 
+def test_a_models_attention_dropout_is_left_off(one_rank, tmp_path):
+    model = str(save_tiny_model(tmp_path, "llama", attention_dropout=0.5))
+    assert_exact(lockstep.compare({"model": model, "lora": None, "training": {"max_steps": 1}}))
+
+
 def test_an_adapter_on_some_projections_with_rslora(one_rank, tiny_llama, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tiny_llama)
     with_lora(model, 4, 6, ["q_proj", "v_proj", "up_proj"], use_rslora=True, init_lora_weights=False).save_pretrained(

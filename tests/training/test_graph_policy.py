@@ -23,6 +23,7 @@ MEMORY = MemoryModel(MODELS["qwen2.5-1.5b"], 16)
 def cuda(monkeypatch):
     fake = mock.MagicMock(**{"mem_get_info.return_value": [2**40], "memory_reserved.return_value": 0})
     monkeypatch.setattr(graphs, "torch", SimpleNamespace(**vars(torch) | {"cuda": fake}))
+    monkeypatch.setattr(graphs, "GraphPool", mock.Mock())
     return fake
 
 

@@ -146,4 +146,4 @@ def test_doctor_prints_versions_and_probes():
     result = subprocess.run([sys.executable, "-m", "pvminer_fast", "doctor"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert torch.__version__.partition("+")[0] in result.stdout
-    assert result.stdout.count(" ok ") == 4
+    assert result.stdout.count(" ok ") == 7

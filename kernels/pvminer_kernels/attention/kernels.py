@@ -54,6 +54,18 @@ def _key_tile(
 
 
 @triton.jit
+def softmax_step(
+    scores: tl.tensor, values: tl.tensor, scale: float, peak: tl.tensor, mass: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Add one tile of keys to an online softmax in base 2."""
+    raised = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - raised[:, None])
+    decay = tl.exp2(peak - raised)
+    mass = mass * decay + tl.sum(weights, 1)
+    return raised, mass, tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
+
+
+@triton.jit
 def _query_tile(visits: tl.tensor, count: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[int, tl.tensor]:
     """This program's first query, and its row of `visits`."""
     tile = tl.cdiv(count, ROWS) - 1 - tl.program_id(1)  # late tiles see the most keys, so they start first
@@ -83,12 +95,7 @@ def attention(
         for step in range(tl.load(visits + 1) if masked else tl.load(visits) - first // COLUMNS):
             at = tl.load(visits + 2 + step) if masked else first + step * COLUMNS
             scores, _, values = _key_tile(queries, rows, key, value, subtree_end, at, count, KEY_HEADS, COLUMNS, masked)
-            raised = tl.maximum(peak, tl.max(scores, 1) * scale)
-            weights = tl.exp2(scores * scale - raised[:, None])
-            decay = tl.exp2(peak - raised)
-            mass = mass * decay + tl.sum(weights, 1)
-            total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
-            peak = raised
+            peak, mass, total = softmax_step(scores, values, scale, peak, mass, total)
     _store(output + head * SIZE, total * (1 / mass)[:, None], start, count, HEADS)
     tl.store(log_sum_exp, (peak + tl.log2(mass)) / LOG2_E, rows < count)
 

@@ -1,0 +1,165 @@
+"""Which tokens go into each pass, and where their keys and values are stored. Nothing here touches a tensor.
+
+Requests under way form a forest: an instruction, its messages, and a message's samples. Each node is a sequence with
+pages of its own. A request is admitted only when its longest answers would fit, so none is ever put back.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pvminer_fast.inference.drafts import Draft, Drafter
+from pvminer_fast.inference.rows import Request, Row
+from pvminer_kernels.paged import Segment
+from pvminer_kernels.sizes import PAGE
+
+LONGEST_DRAFT = 32
+
+
+@dataclass(eq=False)
+class Node:
+    parent: "Node | None"
+    start: int  # its first token's position
+    pending: list[int]  # tokens that the model has yet to see
+    reserved: int  # pages
+    length: int = 0
+    pages: list[int] = field(default_factory=list)
+    children: dict["Node", None] = field(default_factory=dict)
+    request: Request | None = None  # of a message
+    row: Row | None = None  # of a leaf
+    draft: Draft | None = None
+
+
+class Choice(NamedTuple):
+    """A row whose next tokens a pass chooses: one after its pending tokens, and one after each of the draft's."""
+
+    node: Node
+    row: Row
+    draft: list[int]
+
+
+@dataclass
+class Pass:
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    levels: list[list[Segment]] = field(default_factory=list)
+    choices: list[Choice] = field(default_factory=list)
+    choosing: list[int] = field(default_factory=list)  # the tokens whose logits are needed
+
+
+class Budget(NamedTuple):
+    tokens: int
+    rows: int
+    least_chance: float  # of a drafted token
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+class Schedule:
+    """Page 0 is nobody's: padding is written there."""
+
+    def __init__(self, pages: int, drafter: Drafter | None) -> None:
+        self._free, self._unreserved, self._drafter = list(range(pages - 1, 0, -1)), pages - 1, drafter
+        self._top = Node(None, 0, [], 0)
+        self._instructions: dict[bytes, Node] = {}
+        self.rows = 0  # that are not finished
+
+    def admit(self, request: Request) -> bool:
+        """False if there is no room for it now. It must have a row that is not finished."""
+        key, rest = request.instruction.tobytes(), request.rest.tolist()
+        rows = [row for row in request.rows if not row.finished]
+        for other in [other for other, node in self._instructions.items() if other != key and not node.children]:
+            self._remove(self._instructions.pop(other))
+        # Samples share the message. Each has the prompt's last token for itself, as it needs that token's logits.
+        shared, own = (rest[:-1], rest[-1:]) if len(rows) > 1 else ([], rest)
+        new = 0 if key in self._instructions else len(request.instruction)
+        sizes = [pages_for(size) for size in (new, len(shared), *(len(own) + row.limit for row in rows))]
+        if sum(sizes) > self._unreserved:
+            return False
+        if key not in self._instructions:
+            self._instructions[key] = self._add(self._top, 0, request.instruction.tolist(), sizes[0])
+        message = self._add(self._instructions[key], len(request.instruction), shared, sizes[1])
+        message.request = request
+        for row, size in zip(rows, sizes[2:], strict=True):
+            leaf = self._add(message, message.start + len(shared), own + row.answer, size)
+            leaf.row, leaf.draft = row, self._drafter and Draft(self._drafter, rest)
+        self.rows += len(rows)
+        return True
+
+    def _add(self, parent: Node, start: int, tokens: list[int], pages: int) -> Node:
+        self._unreserved -= pages
+        parent.children[node := Node(parent, start, tokens, pages)] = None
+        return node
+
+    def _remove(self, node: Node) -> None:
+        assert node.parent
+        del node.parent.children[node]
+        self._free += node.pages
+        self._unreserved += node.reserved
+
+    def next_pass(self, budget: Budget) -> Pass:
+        """The oldest requests go first. A row that waits for an earlier pass has nothing pending."""
+        built = Pass()
+        self._visit(self._top, 0, built, budget)
+        return built
+
+    def _visit(self, node: Node, level: int, built: Pass, budget: Budget) -> None:
+        if node.pending:
+            self._feed(node, level, built, budget)
+        first = len(built.tokens)
+        for child in () if node.pending else node.children:
+            if len(built.tokens) == budget.tokens or len(built.choices) == budget.rows:
+                break
+            self._visit(child, level + bool(node.length), built, budget)
+        if node.length and len(built.tokens) > first:
+            _attend(built, level, node, first)
+
+    def _feed(self, node: Node, level: int, built: Pass, budget: Budget) -> None:
+        first, row = len(built.tokens), node.row
+        room = budget.tokens - first
+        tokens, node.pending = node.pending[:room], node.pending[room:]
+        if row and not node.pending:
+            most = min(room - len(tokens), row.limit - len(row.answer) - 1, LONGEST_DRAFT)
+            draft = node.draft.propose(row.answer, most, budget.least_chance) if node.draft else []
+            draft = draft[: row.matcher.validate_tokens(draft)] if row.matcher and draft else draft
+            built.choices.append(Choice(node, row, draft))
+            built.choosing += range(first + len(tokens) - 1, first + len(tokens) + len(draft))
+            tokens += draft
+        places, pages = range(node.length, node.length + len(tokens)), node.pages
+        pages += (self._free.pop() for _ in range(pages_for(places.stop) - len(pages)))
+        built.tokens += tokens
+        built.positions += range(node.start + places.start, node.start + places.stop)
+        built.slots += [pages[place // PAGE] * PAGE + place % PAGE for place in places]
+        node.length = places.stop
+        _attend(built, level, node, first)
+
+    def settle(self, built: Pass, tokens: list[int], logprobs: list[float]) -> list[Request]:
+        """Give each row the pass's choices, and return the requests that this completes."""
+        done, at = [], 0
+        for node, row, draft in built.choices:
+            own, held = slice(at, at := at + len(draft) + 1), len(row.answer)
+            agreed = row.verify(draft, tokens[own], logprobs[own])
+            node.length -= len(draft) - agreed
+            node.pending = row.answer[held + agreed :]
+            if row.finished and (request := self._finish(node, row)):
+                done.append(request)
+        return done
+
+    def _finish(self, leaf: Node, row: Row) -> Request | None:
+        if leaf.draft and self._drafter and row.stopped:
+            leaf.draft.follow(row.answer)
+            self._drafter.learn(leaf.draft.symbols)
+        self._remove(leaf)
+        self.rows -= 1
+        if leaf.parent is None or leaf.parent.children:
+            return None
+        self._remove(leaf.parent)
+        return leaf.parent.request
+
+
+def _attend(built: Pass, level: int, node: Node, first: int) -> None:
+    """Let the tokens from `first` on see the node."""
+    built.levels += ([] for _ in range(level + 1 - len(built.levels)))
+    built.levels[level].append(Segment(first, len(built.tokens), node.start, node.length, node.pages))
