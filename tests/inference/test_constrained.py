@@ -86,7 +86,7 @@ def local(folder, limit, **options):
 def awkward_messages(count):
     rng = random.Random(0)
     texts = ["".join(rng.sample(["x", *rng.choices(PIECES, k=6)], 7)) for _ in range(count)]
-    texts += [f"{mark}\n{mark * (1 + spaces)}" + " " * spaces for mark in '"\\😊' for spaces in range(count // 4)]
+    texts += ["\n".join(mark * times) for mark in '"\\😊' for times in range(1, count // 2)]
     return [Message(str(at), text, direction="YN"[at % 2]) for at, text in enumerate(texts)]
 
 

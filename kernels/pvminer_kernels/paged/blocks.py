@@ -16,7 +16,7 @@ from pvminer_kernels.sizes import CPU_RUN, GPU_RUN
 
 @contextmanager
 def _products_in_bf16(wanted: bool) -> Iterator[None]:
-    """On a CPU, fp32 products then round their operands to bf16, and take a third of the time. Sums stay fp32."""
+    """On a CPU, fp32 products then round their operands to bf16, and take half the time or less. Sums stay fp32."""
     settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = settings.fp32_precision
     settings.fp32_precision = "bf16" if wanted else before
@@ -32,12 +32,13 @@ def paged_attention(query: Tensor, key: Tensor, value: Tensor, layout: PagedLayo
     output, log_sum_exp = query.new_zeros(query.shape), query.new_full((*query.shape[:3], 1), -torch.inf)
     for level, blocks in reversed(list(enumerate(layout.blocks(query.device)))):
         for tokens, slots, mask in blocks:
-            stored = (one.index_select(1, slots.flatten()).float() for one in (key, value))
-            keys, values = (one.view(-1, slots.shape[1], size) for one in stored)
+            keys, values = (one.index_select(1, slots.flatten()).view(-1, slots.shape[1], size) for one in (key, value))
+            # On a CPU each new shape of a bf16 product takes a millisecond to prepare, which only long keys repay.
+            narrow = key.is_cuda or is_long(*slots.shape)
+            keys, values = keys.float(), values if narrow else values.float()
             run = (GPU_RUN if key.is_cuda else 2 * CPU_RUN) // (slots.numel() * key_heads * query.shape[2])
             run = max(1, run // TOKEN_MULTIPLE) * TOKEN_MULTIPLE
-            # Each new shape of a bf16 product takes a millisecond to prepare, which only a long sequence repays.
-            with _products_in_bf16(key.dtype == torch.bfloat16 and is_long(*slots.shape)):
+            with _products_in_bf16(narrow and key.dtype == torch.bfloat16):
                 for own, own_mask in zip(tokens.split(run, 1), mask.split(run, 1), strict=True):
                     queries = query[:, own]  # [key heads, segments, tokens, group, size]
                     flat = queries.view(len(keys), -1, size)
@@ -51,5 +52,5 @@ def paged_attention(query: Tensor, key: Tensor, value: Tensor, layout: PagedLayo
                         log_sum_exp[:, own] = peak - grid.amax(-1, keepdim=True).log()
                     earlier = grid[..., -1:] * output[:, own]
                     grid[..., -1] = 0
-                    output[:, own] = earlier.add_((scores @ values).view(queries.shape))
+                    output[:, own] = earlier.add_((scores.to(values.dtype) @ values).view(queries.shape))
     return output.transpose(0, 1).flatten(1, 2).to(value.dtype)
