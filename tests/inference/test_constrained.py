@@ -86,7 +86,7 @@ def local(folder, limit, **options):
 def awkward_messages(count):
     rng = random.Random(0)
     texts = ["".join(rng.sample(["x", *rng.choices(PIECES, k=6)], 7)) for _ in range(count)]
-    texts += ["\n".join(mark * times) for mark in '"\\😊' for times in range(1, count // 2)]
+    texts += [f"{mark}\n{mark}" + " " * spaces for mark in '"\\😊' for spaces in range(count // 4)]
     return [Message(str(at), text, direction="YN"[at % 2]) for at, text in enumerate(texts)]
 
 
@@ -104,17 +104,18 @@ def taught(chat, text):
 @pytest.mark.parametrize("limit", [1, 50, 160])
 def test_a_random_model_writes_only_valid_answers(model, limit, warnings):
     messages, spans = awkward_messages(32), ""
-    replies = dict(local(model, limit).replies(messages, PROMPTER))
-    for at, message in enumerate(messages):
-        triples = [(one["Code"], one["Sub-code"], one["Span"]) for one in json.loads(replies[at].output)["results"]]
+    sampling = LocalModel(model, PredictConfig(max_new_tokens=limit, constrained=True, samples=1))
+    replies = [*local(model, limit).replies(messages, PROMPTER), *sampling.replies(messages, PROMPTER)]
+    for message, reply in ((messages[at], reply) for at, reply in replies):
+        triples = [(one["Code"], one["Sub-code"], one["Span"]) for one in json.loads(reply.output)["results"]]
         assert len(set(triples)) == len(triples)
-        assert list(replies[at].confidences) == triples
+        assert list(reply.confidences) == triples
         for code, sub_code, span in triples:
             assert (code, sub_code) in ALLOWED[message.direction]
             assert span and span == span.strip() and span in message.text
             spans += span
     assert not warnings
-    assert limit > 1 or all(reply.cut_off for reply in replies.values())
+    assert limit > 1 or all(reply.cut_off for _, reply in replies)
     assert limit < 160 or set(spans) >= set('"\\😊')
 
 
