@@ -3,13 +3,16 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pvminer_fast.annotations.example import Example, content_of
 from pvminer_fast.annotations.examples import MessageFile, PairFile, counted, read_examples
+from pvminer_fast.batching.remembered import tokenize_once
 from pvminer_fast.batching.tokens import Answer, ChatTokenizer, TokenizedExample
 from pvminer_fast.config import Config
 from pvminer_fast.errors import UserError
+from pvminer_fast.files.memo import once
 from pvminer_fast.models.chat import TemplateRefusal
 from pvminer_fast.models.peft_files import rank_and_alpha
 from pvminer_fast.models.source import ModelSource
@@ -24,7 +27,7 @@ def training_tokenizer(config: Config, train: MessageFile | PairFile) -> ChatTok
     source = ModelSource.resolve(config.model, config.base_model)
     check_supported(source)
     rank_and_alpha(config.lora, source.adapter_config)
-    return ChatTokenizer(source, train.thinks)
+    return once(("tokenizer", source.base, source.adapter, train.thinks), partial(ChatTokenizer, source, train.thinks))
 
 
 def load_examples(path: Path, config: Config, tokenizer: ChatTokenizer) -> list[TokenizedExample]:
@@ -38,7 +41,7 @@ def prepare_examples(
     objective, limit = config.objective, token_limit(config, tokenizer.source)
     stream = (example if objective.uses_pairs else replace(example, rejected=()) for example in examples)
     try:
-        tokenized = [example for chunk in _chunks(stream) for example in tokenizer.tokenize(chunk)]
+        tokenized = [example for chunk in _chunks(stream) for example in tokenize_once(tokenizer, chunk)]
     except TemplateRefusal as refusal:
         raise UserError(f"{origin}, {refusal}") from None
 

@@ -11,7 +11,7 @@ app = typer.Typer()
 @app.command()
 def compare(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train and score objectives, ablations and seeds side by side, resuming where it stopped."""
-    from pvminer_fast.commands.tables import print_table
+    from pvminer_fast.commands.tables import print_table, print_timing
     from pvminer_fast.pipeline.compare import compare as compare_arms
     from pvminer_fast.pipeline.comparison_views import NOTE, tables
 
@@ -21,4 +21,5 @@ def compare(config: ConfigFile, overrides: Overrides = None) -> None:
         for table in own:
             print_table(*table)
     print(NOTE)
+    print_timing(settings.output_dir)
     print(f"Tables and plot: {settings.output_dir / 'comparison.md'}")

@@ -35,15 +35,19 @@ def _codebook(book: str) -> "Codebook":
 @app.command()
 def run(config: ConfigFile, overrides: Overrides = None) -> None:
     """Go from annotated messages to a scored, exported model and a report, resuming where it stopped."""
-    from pvminer_fast.commands.tables import print_results
+    from pvminer_fast.commands.tables import print_results, print_timing
     from pvminer_fast.models.record import RECORD_FILE
-    from pvminer_fast.pipeline.processes import prompt_options
     from pvminer_fast.pipeline.run import run as run_stages
 
     settings = load_config(config, overrides or ())
     print_results(run_stages(settings))
+    print_timing(settings.output_dir)
     recorded = (settings.output_dir / "model" / RECORD_FILE).exists()
-    options = [*([] if recorded else prompt_options(settings)), *["--constrained"] * settings.predict.constrained]
+    prompt = {} if recorded else settings.data.model_dump(include={"codebook", "template", "system"}, exclude_none=True)
+    options = [
+        *(f"--{name}={value}" for name, value in prompt.items()),
+        *["--constrained"] * settings.predict.constrained,
+    ]
     usage = shlex.join(["predict", f"--model={settings.output_dir / 'model'}", *options])
     print(f"Report: {settings.output_dir / 'report.html'}")
     print(f"Use the model: pvminer-fast {usage} --data FILE --output FILE")

@@ -1,6 +1,7 @@
 """Results as tables for a terminal."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -9,14 +10,18 @@ from rich.table import Column, Table
 
 from pvminer_fast.annotations.scores import METRICS, Evaluation, Metric, Score
 from pvminer_fast.pipeline.phrases import RATES, gain, percent, with_interval
+from pvminer_fast.pipeline.timing import read_timing
 
 if TYPE_CHECKING:
     from pvminer_fast.pipeline.check import Findings
     from pvminer_fast.pipeline.results import Results
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    columns = (Column(name, justify="right" if at else "left", overflow="fold") for at, name in enumerate(header))
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,)) -> None:
+    """`left` are the columns of words."""
+    columns = (
+        Column(name, justify="left" if at in left else "right", overflow="fold") for at, name in enumerate(header)
+    )
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
         table.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
@@ -95,3 +100,11 @@ def print_results(results: "Results") -> None:
         ),
     )
     print(*results.notes, results.verdict, sep="\n")
+
+
+def print_timing(output_dir: Path) -> None:
+    timing = read_timing(output_dir)
+    if timing.stages:
+        print_table(*timing.table, left=(0, 3))
+    for note in timing.notes:
+        print(note)

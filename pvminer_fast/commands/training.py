@@ -1,6 +1,5 @@
 """`train`, `launch` and `doctor`."""
 
-import os
 from typing import Annotated
 
 import typer
@@ -8,17 +7,11 @@ import typer
 from pvminer_fast.commands.method import run
 from pvminer_fast.commands.options import ConfigFile, Overrides
 from pvminer_fast.config import load_config
+from pvminer_fast.files.digests import KNOWN
+from pvminer_fast.training.process import interpret_without_a_gpu
 from pvminer_fast.training.versions import versions
 
 app = typer.Typer()
-
-
-def _interpret_without_a_gpu() -> None:
-    """Triton reads the variable when it is first imported."""
-    import torch
-
-    if not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"
 
 
 @app.command()
@@ -26,6 +19,7 @@ def train(
     config: ConfigFile,
     overrides: Overrides = None,
     local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,  # deepspeed adds it
+    digest: Annotated[list[str] | None, typer.Option(hidden=True)] = None,  # `run` has read the weights already
 ) -> None:
     """Train a model, or resume where the same command stopped."""
     from pvminer_fast import training
@@ -34,7 +28,8 @@ def train(
     with stop_signal():  # a rank that died of a signal now would leave the others waiting for it
         settings = load_config(config, overrides or ())
         if settings.training.kernels == "triton":
-            _interpret_without_a_gpu()
+            interpret_without_a_gpu()
+        KNOWN.update(entry.partition(":")[::2] for entry in digest or ())
         training.train(settings)
 
 
@@ -43,10 +38,11 @@ def launch(config: ConfigFile, overrides: Overrides = None) -> None:
     """What the SLURM script starts, once: `run` on annotated messages, or `train` under the launcher on pairs."""
     from pvminer_fast.annotations.examples import holds_pairs
     from pvminer_fast.annotations.tables import read_rows
-    from pvminer_fast.pipeline.processes import train_in_process
+    from pvminer_fast.pipeline.processes import prepare_process, train_in_process
 
     settings = load_config(config, overrides or ())
     if holds_pairs(next(read_rows(settings.data.train))):
+        prepare_process(settings)
         train_in_process(settings)
     else:
         run(config, overrides)
@@ -57,7 +53,7 @@ def doctor() -> None:
     """Print the versions, and check each kernel against its reference."""
     for name, version in versions().items():
         print(f"{name:<22}{version}")
-    _interpret_without_a_gpu()
+    interpret_without_a_gpu()
     from pvminer_fast.training.doctor import describe_device, diagnose
 
     print(f"{'device':<22}{describe_device()}\n")

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-_THIS_PROCESS: dict[str, str] = {}
+from pvminer_fast.files.memo import once
+
+KNOWN: dict[str, str] = {}  # the digests of large files that this process has read or been told, by `_stamp`
 
 
 def digest(*values: Any) -> str:
@@ -15,6 +18,15 @@ def digest(*values: Any) -> str:
 
 
 def file_digest(path: Path) -> str:
+    return once(("digest", path.resolve(), _stamp(path)), partial(_read_digest, path))
+
+
+def _stamp(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
+
+
+def _read_digest(path: Path) -> str:
     state = xxhash.xxh3_128()
     with path.open("rb") as file:
         while block := file.read(1 << 22):
@@ -22,11 +34,11 @@ def file_digest(path: Path) -> str:
     return state.hexdigest()
 
 
-def remembered_digests(paths: Sequence[Path], known: dict[str, str] = _THIS_PROCESS) -> list[str]:
-    """Of large files. `known` keeps each digest for as long as its file stays untouched."""
+def remembered_digests(paths: Sequence[Path], known: dict[str, str] = KNOWN) -> list[str]:
+    """Of large files. `known` and this process each keep a digest for as long as its file stays untouched."""
     digests = []
     for path in paths:
-        status = path.stat()
-        stamp = f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
-        digests.append(known.setdefault(stamp, known.get(stamp) or file_digest(path)))
+        stamp = _stamp(path)
+        known[stamp] = KNOWN[stamp] = known.get(stamp) or KNOWN.get(stamp) or file_digest(path)
+        digests.append(known[stamp])
     return digests

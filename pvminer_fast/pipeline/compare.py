@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from pvminer_fast.annotations.predictions import read_replies
 from pvminer_fast.config import Config, ObjectiveConfig, PairsConfig, TrainingConfig
 from pvminer_fast.config.arms import BASELINE, Arm
 from pvminer_fast.config.schema import Section, merge, validate
@@ -37,7 +37,9 @@ def compare(config: Config) -> Comparison:
             seeded = config.model_copy(update={"seed": seed, "output_dir": ledger.folder / f"seed-{seed}"})
             with open_ledger(seeded, _seed_outputs(arms, config.compare.splits)) as own:
                 own.weights = ledger.weights = ledger.weights | own.weights
-                trials[seed] = _run_seed(Stages(seeded, splits, own), arms)
+                with closing(Stages(seeded, splits, own)) as stages:
+                    trials[seed] = _run_seed(stages, arms)
+            ledger.restart_watch()  # the seed's own ledger has its seconds
             comparison = Comparison.of(trials)
             _publish(comparison, ledger)
     return comparison
@@ -71,21 +73,20 @@ def _run_seed(stages: Stages, arms: Mapping[str, Mapping[str, object]]) -> dict[
     sft = stages.train_sft(config)
     stages.predict(BASELINE, sft, "validation")  # for the confusions, whichever splits are scored
     trials = {BASELINE: _score(stages, BASELINE, sft)}
+    trained = {}
     for name, settings in arms.items():
         arm = config.model_copy(update=settings)
         cache = {"reference_cache": arm.training.reference_cache or stages.ledger.folder / "reference"}
         arm = arm.model_copy(update={"training": arm.training.model_copy(update=cache)})
         pairs = stages.pairs(arm.pairs, "pairs.jsonl" if arm.pairs == config.pairs else f"pairs-{name}.jsonl")
-        trials[name] = _score(stages, f"arm-{name}", stages.train_further(f"arm-{name}", arm, sft, pairs))
-    return trials
+        trained[name] = stages.train_further(f"arm-{name}", arm, sft, pairs)
+    return trials | {name: _score(stages, f"arm-{name}", model) for name, model in trained.items()}  # with one load
 
 
 def _score(stages: Stages, name: str, model: Path) -> dict[str, Trial]:
     trials: dict[str, Trial] = {}
     for split in stages.config.compare.splits:
-        messages = stages.splits[split]
-        replies = read_replies(stages.predict(name, model, split), messages, same_file=True)
-        trials[split] = trial = Trial.of(messages, replies, stages.prompter.codebook)
+        trials[split] = trial = stages.trial(split, stages.predict(name, model, split))
         log.info("%s: triple F1 %s on %s", name, percent(trial.evaluation.triple.f1), split)
     return trials
 

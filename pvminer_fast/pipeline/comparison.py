@@ -1,8 +1,10 @@
 """What `compare` found: each arm's F1 over seeds, and its paired differences from SFT and from the control."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from statistics import fmean, stdev
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from pydantic import BaseModel
@@ -16,15 +18,25 @@ from pvminer_fast.config.arms import BASELINE, CONTROL
 from pvminer_fast.files.records import Record
 
 
-class Trial(NamedTuple):
+@dataclass
+class Trial:
     """One model on one split."""
 
     evaluation: Evaluation
-    resampled: np.ndarray  # F1 as [resamples, metrics]; every model gets the same resamples of the messages
+    resample: Callable[[], np.ndarray]
 
     @classmethod
     def of(cls, messages: Sequence[Message], replies: Sequence[Reply], codebook: Codebook) -> Self:
-        return cls(score(messages, replies, codebook), resampled_f1(messages, replies, codebook))
+        return cls(score(messages, replies, codebook), partial(resampled_f1, messages, replies, codebook))
+
+    @cached_property
+    def resampled(self) -> np.ndarray:
+        """F1 as [resamples, metrics]. Every model gets the same resamples of the messages."""
+        return self.resample()
+
+    def against(self, baseline: "Trial") -> Evaluation:
+        gains = {metric: _difference([self], [baseline], metric) for metric in METRICS}
+        return self.evaluation.model_copy(update={"against_baseline": gains})
 
 
 class Figure(BaseModel):
@@ -56,18 +68,26 @@ class Comparison(Record):
         return cls(seeds=list(trials), splits=splits)
 
 
-def _figure(by_arm: Mapping[str, Sequence[Trial]], arm: str, metric: str) -> Figure | None:
-    def f1(name: str) -> list[float]:
-        return [value for trial in by_arm[name] if (value := trial.evaluation.metrics[metric].f1) is not None]
+def _f1(trials: Sequence[Trial], metric: str) -> list[float]:
+    return [value for trial in trials if (value := trial.evaluation.metrics[metric].f1) is not None]
 
-    def resampled(name: str) -> np.ndarray:
-        return np.mean([trial.resampled[:, list(METRICS).index(metric)] for trial in by_arm[name]], axis=0)
 
-    if not (own := f1(arm)):
+def _difference(ours: Sequence[Trial], theirs: Sequence[Trial], metric: str) -> Difference | None:
+    """Of the means over seeds. None where the score does not apply."""
+
+    def resampled(trials: Sequence[Trial]) -> np.ndarray:
+        return np.mean([trial.resampled[:, list(METRICS).index(metric)] for trial in trials], axis=0)
+
+    if not (own := _f1(ours, metric)):
         return None
-    against = {
-        other: Difference(f1=fmean(own) - fmean(f1(other)), interval=interval(resampled(arm) - resampled(other)))
-        for other in (BASELINE, CONTROL)
-        if other in by_arm and arm not in (BASELINE, other)
-    }
+    return Difference(
+        f1=fmean(own) - fmean(_f1(theirs, metric)), interval=interval(resampled(ours) - resampled(theirs))
+    )
+
+
+def _figure(by_arm: Mapping[str, Sequence[Trial]], arm: str, metric: str) -> Figure | None:
+    if not (own := _f1(by_arm[arm], metric)):
+        return None
+    others = [other for other in (BASELINE, CONTROL) if other in by_arm and arm not in (BASELINE, other)]
+    against = {other: found for other in others if (found := _difference(by_arm[arm], by_arm[other], metric))}
     return Figure(by_seed=own, mean=fmean(own), deviation=stdev(own) if len(own) > 1 else None, against=against)

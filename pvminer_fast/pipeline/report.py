@@ -21,6 +21,7 @@ from pvminer_fast.config import Config
 from pvminer_fast.pipeline import charts, phrases
 from pvminer_fast.pipeline.check import Findings
 from pvminer_fast.pipeline.results import HELD_OUT, Results, data_name, predictions_name
+from pvminer_fast.pipeline.timing import read_timing
 
 _CURVES = {
     "loss": "Loss",
@@ -73,6 +74,7 @@ def render_report(folder: Path, results: Results, config: Config, codebook: Code
         rates=phrases.RATES,
         levels=[level for level in levels if level["labels"]],
         curves={model.title: _curves(folder / name) for name, model in results.models.items()},
+        timing=read_timing(folder),
         mistakes=list(islice(mistakes, config.report.examples)),
     )
 

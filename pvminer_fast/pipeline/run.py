@@ -1,15 +1,13 @@
 """The whole method, stage by stage, ending with the model that did best on validation."""
 
 import logging
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from pvminer_fast.annotations import files
-from pvminer_fast.annotations.metrics import resampled_f1
-from pvminer_fast.annotations.predictions import read_replies
 from pvminer_fast.annotations.scores import Evaluation
 from pvminer_fast.config import Config
 from pvminer_fast.files.digests import digest, file_digest
@@ -34,8 +32,8 @@ class _Choice(NamedTuple):
 def run(config: Config) -> Results:
     """Run every stage that is not finished, and return the scores."""
     splits = read_splits(config)
-    with open_ledger(config, OUTPUTS) as ledger:
-        return _Run(config, splits, ledger).run()
+    with open_ledger(config, OUTPUTS) as ledger, closing(_Run(config, splits, ledger)) as stages:
+        return stages.run()
 
 
 class _Run(Stages):
@@ -46,8 +44,9 @@ class _Run(Stages):
         if config.objective.uses_pairs:
             trained = self.train_further("preference", config, chosen["sft"].model, self.pairs(config.pairs))
             chosen["preference"] = self._choose("preference", trained)
-        for name, choice in chosen.items():
+        for name, choice in reversed(chosen.items()):  # the last model is loaded still
             self.predict(name, choice.model, "test")
+        self.close()
         results = self._evaluate(chosen)
         self._export(chosen[results.exported].model)
         self._report(results)
@@ -60,7 +59,7 @@ class _Run(Stages):
             self.predict(name, last, "validation")
             return _Choice(last, {})
         predictions = {model: self.predict(f"{name}-{model.name}", model, "validation") for model in (last, *earlier)}
-        merits = {model: merit(self._score("validation", path)) for model, path in predictions.items()}
+        merits = {model: merit(self.trial("validation", path).evaluation) for model, path in predictions.items()}
         best = max(merits, key=merits.__getitem__)
         self.ledger.stage(
             predictions_name(name, "validation"),
@@ -69,28 +68,21 @@ class _Run(Stages):
         )
         return _Choice(best, {str(model.relative_to(self.ledger.folder)): value for model, value in merits.items()})
 
-    def _score(self, split: str, predictions: Path, baseline: Path | None = None) -> Evaluation:
-        codebook, group_by = self.prompter.codebook, self.config.data.group_by
-        return files.evaluate(self.split(split), predictions, codebook, baseline=baseline, group_by=group_by)
+    def _score(self, name: str, split: str) -> Evaluation:
+        ours, baseline = (self.trial(split, self.predictions(one, split)) for one in (name, "sft"))
+        return ours.evaluation if name == "sft" else ours.against(baseline)
 
     def _standard_error(self) -> float:
         """Of the difference in merit between the two models, over resamples of the validation messages."""
-        messages = self.splits["validation"]
         paths = (self.predictions(name, "validation") for name in ("preference", "sft"))
-        ours, theirs = (
-            resampled_f1(messages, read_replies(path, messages, same_file=True), self.prompter.codebook)
-            for path in paths
-        )
+        ours, theirs = (self.trial("validation", path).resampled for path in paths)
         return float(np.nanmean(ours - theirs, axis=1).std())
 
     def _evaluate(self, chosen: dict[str, _Choice]) -> Results:
         titles = {"sft": "SFT", "preference": f"SFT + {self.config.objective.name}"}
 
         def scores(name: str) -> ModelScores:
-            found = {
-                at: self._score(at, self.predictions(name, at), None if name == "sft" else self.predictions("sft", at))
-                for at in HELD_OUT
-            }
+            found = {at: self._score(name, at) for at in HELD_OUT}
             return ModelScores(title=titles[name], candidates=chosen[name].candidates, **found)
 
         margin = self._standard_error() if "preference" in chosen else 0.0

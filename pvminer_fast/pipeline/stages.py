@@ -4,30 +4,35 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from pvminer_fast.annotations import files
 from pvminer_fast.annotations.conversations import holds_pairs
 from pvminer_fast.annotations.examples import prompter_for
-from pvminer_fast.annotations.messages import Message, read_messages
+from pvminer_fast.annotations.messages import Message, messages_from
 from pvminer_fast.annotations.outputs import write_rows
+from pvminer_fast.annotations.predictions import read_replies
 from pvminer_fast.annotations.splits import split_messages
 from pvminer_fast.annotations.tables import read_rows, resolve
 from pvminer_fast.config import Config, ObjectiveConfig, PairsConfig
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.digests import digest, file_digest, remembered_digests
 from pvminer_fast.files.locks import lock_folder
+from pvminer_fast.files.memo import remembering
 from pvminer_fast.files.writing import write_text
 from pvminer_fast.models.identity import Identity
 from pvminer_fast.models.peft_files import ADAPTER_CONFIG
 from pvminer_fast.models.source import ModelSource, read_json
 from pvminer_fast.models.support import check_supported
 from pvminer_fast.pipeline.check import Findings, check
+from pvminer_fast.pipeline.comparison import Trial
 from pvminer_fast.pipeline.ledger import Ledger
-from pvminer_fast.pipeline.processes import predict_in_process, train_in_process
+from pvminer_fast.pipeline.predicting import SharedModel
+from pvminer_fast.pipeline.processes import prepare_process, train_in_process
 from pvminer_fast.pipeline.results import HELD_OUT, data_name, predictions_name
-from pvminer_fast.training.job_record import needs_audit
+from pvminer_fast.training.job_record import START_UP, needs_audit, seconds_of_job
 
 log = logging.getLogger(__name__)
 SPLITS = ("train", *HELD_OUT)
@@ -45,9 +50,10 @@ def read_splits(config: Config) -> Splits:
     splits, prompter = {}, prompter_for(config)
     for name in SPLITS:
         if path := getattr(config.data, name):
-            if holds_pairs(next(read_rows(path))):
+            rows = read_rows(path)
+            if holds_pairs(first := next(rows)):
                 raise UserError(f"{path} holds pairs, and this needs annotated messages. Use `pvminer-fast train`.")
-            splits[name] = read_messages(path, prompter.codebook, group_by=config.data.group_by)
+            splits[name] = messages_from(chain([first], rows), prompter.codebook, group_by=config.data.group_by)
     directed = {name: {message.direction is not None for message in own} for name, own in splits.items()}
     if directed["train"] == {True} and {False} in directed.values() and prompter.varies_with_direction:
         lacking = next(name for name, seen in directed.items() if seen == {False})
@@ -62,7 +68,8 @@ def open_ledger(config: Config, outputs: Iterable[str]) -> Iterator[Ledger]:
     """Hold `output_dir` against other runs, once sure that writing `outputs` there harms no file."""
     data, folder = config.data, config.output_dir.absolute()
     inputs = [data.train, data.validation, data.test, data.codebook, data.template, config.model]
-    with lock_folder(folder):
+    prepare_process(config)
+    with lock_folder(folder), remembering():
         ledger = Ledger(folder)
         ledger.check_outputs(outputs, [resolve(source) for source in inputs if source and "{" not in str(source)])
         yield ledger
@@ -78,6 +85,12 @@ class Stages:
             paths[name] = ledger.stage(data_name(name), digest(rows), partial(write_rows, rows=rows))
         data = config.data.model_copy(update=paths | {"group_by": config.data.group_by and "group"})
         self.config = config.model_copy(update={"data": data})
+        self._model = SharedModel(self.config)
+        self._trials: dict[tuple[str, str], Trial] = {}
+
+    def close(self) -> None:
+        """Give back the memory of the model that predicted last."""
+        self._model.close()
 
     @cached_property
     def prompt_key(self) -> str:
@@ -138,7 +151,9 @@ class Stages:
         key = next((key for key in keys if self.ledger.knows(name, key)), keys[0])
 
         def work(folder: Path) -> None:
-            train_in_process(config.model_copy(update={"output_dir": folder}))
+            self.close()
+            with self.ledger.watch.part(START_UP), seconds_of_job(folder, self.ledger.watch.credit):
+                train_in_process(config.model_copy(update={"output_dir": folder}))
 
         result = self.ledger.stage(name, key, work, result="adapter" if config.lora else "model")
         cache = config.training.reference_cache
@@ -152,13 +167,18 @@ class Stages:
         return digest(settings, self.digest_of(model), file_digest(self.split(split)), self.prompt_key)
 
     def predict(self, name: str, model: Path, split: str) -> Path:
-        work = partial(
-            predict_in_process,
-            self.config.model_copy(update={"base_model": self.base_of(model)}),
-            model,
-            self.split(split),
-        )
+        def work(output: Path) -> None:
+            self._model.predict(model, self.base_of(model), self.split(split), output, self.ledger.watch)
+
         return self.ledger.stage(predictions_name(name, split), self.prediction_key(model, split), work)
+
+    def trial(self, split: str, predictions: Path) -> Trial:
+        """Equal predictions are scored once."""
+        key, messages = (split, file_digest(predictions)), self.splits[split]
+        if key not in self._trials:
+            replies = read_replies(predictions, messages, same_file=True)
+            self._trials[key] = Trial.of(messages, replies, self.prompter.codebook)
+        return self._trials[key]
 
     def pairs(self, pairs: PairsConfig, name: str = "pairs.jsonl") -> Path:
         """From the training messages, and the SFT model's predictions on validation."""

@@ -17,7 +17,8 @@ from pvminer_fast.planning.speed import Speed
 _START_MINUTES, _MOST_MINUTES = 30, 24 * 60  # a longer job requeues itself
 _MARGIN = 1.5
 _DISK_RATE = 0.5e9  # assumed: bytes a second between one node and the shared disk
-_PROCESS_SECONDS, _WARNING_SECONDS = 60, 300
+_LOAD_SECONDS, _WARNING_SECONDS = 60, 300
+_AUTO_BATCH = 64  # assumed: the answers that `predict.batch_size: auto` has under way
 
 
 def warning_seconds(plan: Plan, model: MemoryModel) -> int:
@@ -51,10 +52,13 @@ def _prediction_seconds(job: Job, plan: Plan, model: MemoryModel) -> float:
 
     def seconds(path: Path | None, share: float) -> float:
         messages = sum(1 for _ in read_rows(path)) if path and resolve(path).is_file() else share * job.example_count
-        batches = math.ceil(messages / config.predict.batch_size)
-        return _PROCESS_SECONDS + weights / _DISK_RATE + batches * config.predict.max_new_tokens * token
+        size = config.predict.batch_size
+        batches = math.ceil(messages * (config.predict.samples or 1) / (_AUTO_BATCH if size == "auto" else size))
+        return batches * config.predict.max_new_tokens * token
 
     validation = seconds(config.data.validation, config.split.validation)
     test = seconds(config.data.test, config.split.test)
     stages = [config.sft_training, *[config.training] * config.objective.uses_pairs]
-    return sum((stage.saved_adapters if config.lora else 1) * validation + test for stage in stages)
+    decoding = sum((stage.saved_adapters if config.lora else 1) * validation + test for stage in stages)
+    loads = len(stages) if config.lora else 2 * len(stages) - 1  # a whole SFT model is loaded again for the test
+    return decoding + loads * (_LOAD_SECONDS + weights / _DISK_RATE)

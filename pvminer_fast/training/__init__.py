@@ -1,16 +1,14 @@
 """Model assembly, the ZeRO-3 engine, the reference cache, the loop and checkpoints."""
 
-import os
 from pathlib import Path
 
 from pvminer_fast.config import Config
+from pvminer_fast.training.process import release_memory, use_growing_segments
 
 
 def train(config: Config) -> Path:
     """Train, or resume, as `config` says, and return the folder of the adapter or model. Call it on every rank."""
-    # Micro-batches differ in length, which would fragment fixed segments.
-    if "PYTORCH_ALLOC_CONF" not in os.environ:  # the user's, which the older name would override
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    use_growing_segments()
 
     # The slow imports wait, so that a mistake in the data is reported first.
     from pvminer_fast.annotations.examples import read_examples
@@ -30,4 +28,6 @@ def train(config: Config) -> Path:
     from pvminer_fast.training.job import run_job
 
     earlier = tokenizer.source.record
-    return run_job(config, tokenizer, train_file.prompt(earlier.prompt if earlier else None), examples, validation)
+    result = run_job(config, tokenizer, train_file.prompt(earlier.prompt if earlier else None), examples, validation)
+    release_memory()
+    return result

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +15,8 @@ from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.config import Config
 from pvminer_fast.errors import Stopped, UserError
 from pvminer_fast.files.digests import remembered_digests
+from pvminer_fast.files.memo import once
+from pvminer_fast.files.stopwatch import Stopwatch
 from pvminer_fast.models.adapter import AdapterLayout
 from pvminer_fast.models.end_token import check_end_token
 from pvminer_fast.models.identity import Identity
@@ -23,7 +25,7 @@ from pvminer_fast.models.record import ModelRecord
 from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.training import ranks
 from pvminer_fast.training.checkpoints import load_checkpoint, save_checkpoint
-from pvminer_fast.training.job_record import needs_audit
+from pvminer_fast.training.job_record import START_UP, needs_audit, tell_seconds
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.metrics_log import MetricsLog
 from pvminer_fast.training.model import load_model
@@ -62,10 +64,14 @@ def run_job(
         if finished and not (adapter_in_reference and ranks.on_first(lambda: needs_audit(output.path, bool(shared)))):
             return _already_trained(output)
 
-        if layout and not progress:
-            ranks.on_first(lambda: check_end_token(tokenizer))
+        passed = source.adapter and source.record and source.record.base  # when we trained it on these weights
+        if layout and not progress and not passed:
+            key = "end token", identity.base, tokenizer.end_of_turn
+            ranks.on_first(lambda: once(key, partial(check_end_token, tokenizer)))
         stop.check("while starting")
         setup = Setup.resolve(config, source.config, source.adapter_config)  # probes the kernels
+        if setup.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()  # or `peak_memory_gib` might be an earlier stage's
         with _out_of_memory("Loading the model", _LESS_MEMORY):
             trainer = Trainer(setup, load_model(source, setup), examples, validation, adapter)
         remedies = (
@@ -78,13 +84,17 @@ def run_job(
                 audit_reference(trainer, cache, output.path)
             if finished:
                 return _already_trained(output)
-            _score_reference(trainer, cache, stop)
-            if progress:  # only now, as the reference is the model before any step
-                load_checkpoint(trainer, progress)
-                log.info("Resuming after step %d.", trainer.done)
-            save = partial(save_output, trainer, tokenizer, record)
-            _train(trainer, output, save, stop)
-            save(output.result)
+            with _timed(output.path) as watch:
+                if config.objective.uses_reference:
+                    with watch.part("reference pass"):
+                        _score_reference(trainer, cache, stop)
+                if progress:  # only now, as the reference is the model before any step
+                    load_checkpoint(trainer, progress)
+                    log.info("Resuming after step %d.", trainer.done)
+                save = watch.part("saving")(partial(save_output, trainer, tokenizer, record))
+                with watch.part("steps"):
+                    _train(trainer, output, save, stop, watch)
+                save(output.result)
         log.info("Saved %s", output.result)
     return output.result
 
@@ -106,6 +116,17 @@ def _out_of_memory(what: str, remedies: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise UserError(f"{what} ran out of GPU memory. Run again with {remedies}.") from None
+
+
+@contextmanager
+def _timed(folder: Path) -> Iterator[Stopwatch]:
+    watch = Stopwatch(START_UP)
+    try:
+        yield watch
+    finally:
+        if ranks.rank() == 0:
+            with suppress(OSError):  # it must neither fail the job nor hide why that failed
+                tell_seconds(folder, watch.read())
 
 
 def _describe(trainer: Trainer, precision: str) -> None:
@@ -143,7 +164,9 @@ def _adapter_steps(trainer: Trainer) -> set[int]:
     return {trainer.total * part // count for part in range(1, count)}
 
 
-def _train(trainer: Trainer, output: OutputDir, save: Callable[[Path], None], stop: StopSignal) -> None:
+def _train(
+    trainer: Trainer, output: OutputDir, save: Callable[[Path], None], stop: StopSignal, watch: Stopwatch
+) -> None:
     training = trainer.config.training
     validate_every = training.validate_every or steps_per_epoch(len(trainer.examples), training)
     adapter_steps = _adapter_steps(trainer)
@@ -158,8 +181,9 @@ def _train(trainer: Trainer, output: OutputDir, save: Callable[[Path], None], st
             if name in logs:
                 logs[name].write(figures)
 
+        validate = watch.part("validation")(trainer.validate)
         if trainer.validation and trainer.done == 0:
-            record("validation", trainer.validate())
+            record("validation", validate())
         bar = stack.enter_context(_bar("Training", "step", trainer.total, trainer.done))
         for step in trainer.steps():
             figures = trainer.step(step)
@@ -168,13 +192,14 @@ def _train(trainer: Trainer, output: OutputDir, save: Callable[[Path], None], st
             bar.update()
             last = trainer.done == trainer.total
             if trainer.validation and (last or trainer.done % validate_every == 0):
-                record("validation", trainer.validate())
+                record("validation", validate())
             if trainer.done in adapter_steps:
                 save(output.adapters / f"step-{trainer.done:08d}")
             stopping = not last and stop.on_any_rank()
             if stopping or trainer.done % training.save_every == 0:
-                for own in logs.values():
-                    own.flush()
-                save_checkpoint(trainer, output.checkpoints)
+                with watch.part("saving"):
+                    for own in logs.values():
+                        own.flush()
+                    save_checkpoint(trainer, output.checkpoints)
             if stopping:
                 raise Stopped(f"after step {trainer.done}")

@@ -1,16 +1,19 @@
 """`resolved_config.json`, and what it says of the reference that a stored job was trained on. No torch here."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.guards import OTHER_OUTPUT_DIR
 from pvminer_fast.files.storage import atomic, check_version
+from pvminer_fast.files.writing import write_text
 
 VERSION = 1
-RECORD_FILE = "resolved_config.json"
+RECORD_FILE, SECONDS_FILE = "resolved_config.json", ".seconds.json"
+START_UP = "start-up"
 # A job that an earlier release began is `suspect` if it had `zero_hpz_partition_size`, and otherwise `unchecked`.
 ReferenceState = Literal["sound", "wrong", "suspect", "unchecked"]
 
@@ -30,6 +33,23 @@ def read_record(folder: Path) -> dict[str, Any]:
 def write_record(folder: Path, contents: Mapping[str, Any]) -> None:
     with atomic(folder / RECORD_FILE) as partial:
         partial.write_text(json.dumps({"version": VERSION, **contents}, indent=2) + "\n")
+
+
+@contextmanager
+def seconds_of_job(folder: Path, hear: Callable[[dict[str, float]], None]) -> Iterator[None]:
+    """Ask the job that runs within the block, in whatever process, for the seconds of its parts."""
+    write_text(path := folder / SECONDS_FILE, "{}")
+    try:
+        yield
+    finally:
+        hear(json.loads(path.read_bytes()))
+        path.unlink()
+
+
+def tell_seconds(folder: Path, parts: Mapping[str, float]) -> None:
+    """If they were asked for. Start-up is left to the asker, as it began before this process."""
+    if (path := folder / SECONDS_FILE).exists():
+        write_text(path, json.dumps({name: seconds for name, seconds in parts.items() if name != START_UP}))
 
 
 def reference_state(record: Mapping[str, Any]) -> ReferenceState:

@@ -16,6 +16,7 @@ from pvminer_fast.errors import UserError
 
 T = TypeVar("T")
 _FROM_SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS"}
+_SET_HERE = (*_FROM_SLURM, "GLOO_SOCKET_IFNAME")
 _own_group = False  # a group that the caller made is the caller's to close
 
 
@@ -30,8 +31,30 @@ def _read_launcher() -> None:
 
 
 @contextmanager
+def _variables_restored() -> Iterator[None]:
+    """A launcher that this process starts later would hand them to its ranks."""
+    before = {name: os.environ[name] for name in _SET_HERE if name in os.environ}
+    try:
+        yield
+    finally:
+        for name in _SET_HERE:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextmanager
 def process_group() -> Iterator[None]:
     """Join the other ranks. The group stays open until the process ends, as DeepSpeed remembers it."""
+    with _variables_restored():
+        _join()
+        atexit.unregister(_close)
+        yield  # a failing rank exits without a barrier or a teardown, which the others might never join
+        if _own_group:
+            dist.barrier()
+            atexit.register(_close)
+
+
+def _join() -> None:
     import deepspeed
 
     from pvminer_fast.training.deepspeed_private import without_compiled_ops
@@ -65,11 +88,6 @@ def process_group() -> Iterator[None]:
         _own_group = True
     with without_compiled_ops():
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
-    atexit.unregister(_close)
-    yield  # a failing rank exits without a barrier or a teardown, which the others might never join
-    if _own_group:
-        dist.barrier()
-        atexit.register(_close)
 
 
 def _close() -> None:

@@ -64,6 +64,23 @@ def handling(numbers: Iterable[int], handler: Callable[[int, FrameType | None], 
             signal.signal(number, before)
 
 
+@contextmanager
+def stopping_at_once(where: str) -> Iterator[None]:
+    """For work with nothing to save. A signal ends it with `Stopped`, even if a library catches the interruption."""
+    received = []
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    try:
+        with handling(STOP_SIGNALS, interrupt):
+            yield
+    finally:
+        if received:
+            raise Stopped(where) from None
+
+
 _entered: list[StopSignal] = []
 
 

@@ -32,3 +32,18 @@ def finished(tiny_qwen, tmp_path_factory):
     done = subprocess.run(command, cwd=folder, env=environment(CUDA_VISIBLE_DEVICES=""), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return SimpleNamespace(folder=folder, out=Path(folder / "out"), log=done.stdout + done.stderr)
+
+
+@pytest.fixture
+def small(tiny_qwen, tmp_path):
+    """The settings of a whole run without a launcher, with two adapters in each stage."""
+    return {
+        "model": str(tiny_qwen),
+        "output_dir": str(tmp_path / "out"),
+        "data": {
+            "train": str(write_jsonl(tmp_path / "messages.jsonl", read_jsonl(resolve("sample"))[:10])),
+            "template": "Label: {{ text }}",
+        },
+        "training": {"max_steps": 2, "examples_per_step": 2, "precision": "fp32", "saved_adapters": 2},
+        "predict": {"max_new_tokens": 3},
+    }

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,6 @@ import yaml
 
 from pvminer_fast import training
 from pvminer_fast.annotations.codebook import Codebook
-from pvminer_fast.annotations.examples import prompter_for
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.tables import resolve
@@ -20,8 +20,6 @@ from pvminer_fast.annotations.triples import Triple, serialise
 from pvminer_fast.config import load_config, shipped_configs
 from pvminer_fast.config.arms import NAMED_ARMS
 from pvminer_fast.errors import UserError
-from pvminer_fast.inference.local import LocalModel
-from pvminer_fast.inference.predict import predict
 from pvminer_fast.pipeline import stages
 from pvminer_fast.pipeline.compare import arm_settings, compare
 from pvminer_fast.pipeline.comparison import Comparison, Trial
@@ -30,18 +28,12 @@ from tests.annotations.support import MARKER, read_jsonl, write_jsonl
 from tests.support.launch import environment
 
 
-def run_here(patch, started):
-    """Run the stages that hold a model in this process, which has already paid for the imports."""
-
+def note_training(patch, started):
     def train(config):
         started.append(f"{config.output_dir.parent.name}/{config.output_dir.name}")
         training.train(config)
 
-    def predict_here(config, model, data, output):
-        predict(LocalModel(str(model), config.predict), data, prompter_for(config), output, overwrite=True)
-
     patch.setattr(stages, "train_in_process", train)
-    patch.setattr(stages, "predict_in_process", predict_here)
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +52,7 @@ def compared(tiny_qwen, one_rank, tmp_path_factory):
         "compare": {"arms": list(NAMED_ARMS)},
     }
     (folder / "config.yaml").write_text(yaml.safe_dump(settings))
-    with pytest.MonkeyPatch.context() as patch:
-        run_here(patch, [])
-        compare(load_config(folder / "config.yaml"))
+    compare(load_config(folder / "config.yaml"))
     return folder
 
 
@@ -97,12 +87,13 @@ def test_the_command_finds_the_work_done_and_shows_no_text(compared):
     written = [(compared / f"out/comparison.{kind}").read_text() for kind in ("json", "md", "svg")]
     assert all(arm in text for arm in NAMED_ARMS for text in written)
     assert "Validation: 2 messages, seed 0" in done.stdout
+    assert re.search(r"arm-dpo +\d+\.\d +\d+% +start-up", done.stdout)
     assert MARKER not in "".join([done.stdout, done.stderr, *written])
 
 
 def test_a_new_seed_or_arm_trains_only_itself_and_keeps_the_splits(compared, tmp_path, monkeypatch):
     out, started = shutil.copytree(compared / "out", tmp_path / "out"), []
-    run_here(monkeypatch, started)
+    note_training(monkeypatch, started)
     changes = ["compare.seeds=[0, 1]", "compare.arms=[dpo, {soft: {objective: {beta: 0.1}}}]"]
     found = compare(
         load_config(compared / "config.yaml", [f"output_dir={out}", "compare.splits=[validation]", *changes])

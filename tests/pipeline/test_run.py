@@ -16,7 +16,9 @@ from pvminer_fast.files.locks import lock_folder
 from pvminer_fast.pipeline import processes, stages
 from pvminer_fast.pipeline import run as whole
 from pvminer_fast.pipeline.ledger import Ledger
+from pvminer_fast.pipeline.predicting import SharedModel
 from pvminer_fast.pipeline.results import Results
+from pvminer_fast.pipeline.timing import read_timing
 from tests.annotations.support import MARKER, answer, read_jsonl, write_jsonl
 
 
@@ -31,11 +33,11 @@ def again(finished, tmp_path, monkeypatch):
 
     def train(config):
         started.append(config.output_dir.name)
-        shutil.copytree(finished.out / config.output_dir.name, config.output_dir)
+        shutil.copytree(finished.out / config.output_dir.name, config.output_dir, dirs_exist_ok=True)
         for adapter in config.output_dir.glob("**/adapter_config.json"):
             adapter.with_name("tokenizer_note").write_text(config.model_dump_json())
 
-    def predict(config, model, data, output):
+    def predict(shared, model, base, data, output, watch):
         started.append(output.stem)
         rows = read_jsonl(data)
         write_jsonl(output, [{"id": row["id"], "output": run.replies(output.stem, row)} for row in rows])
@@ -47,7 +49,7 @@ def again(finished, tmp_path, monkeypatch):
 
     run.replies = lambda name, row: answer()
     monkeypatch.setattr(stages, "train_in_process", train)
-    monkeypatch.setattr(stages, "predict_in_process", predict)
+    monkeypatch.setattr(SharedModel, "predict", predict)
     return run
 
 
@@ -71,6 +73,17 @@ def test_two_ranks_go_through_every_stage(finished):
     assert Results.load(finished.out / "results.json").models["preference"].test.rates.cut_off == 1
 
 
+def test_the_output_and_the_report_show_the_seconds_that_the_ranks_measured(finished):
+    timing = read_timing(finished.out)
+    assert timing.stages["preference"].keys() >= {"start-up", "reference pass", "steps", "validation", "saving"}
+    steps = sum(line["step_seconds"] for line in read_jsonl(finished.out / "sft/metrics.jsonl"))
+    assert timing.stages["sft"]["steps"] >= steps and "reference pass" not in timing.stages["sft"]
+    assert min(seconds for parts in timing.stages.values() for seconds in parts.values()) >= 0
+    assert re.search(rf"total +{timing.total:,.1f}", finished.log)
+    assert f"<th>sft</th><td>{sum(timing.stages['sft'].values()):,.1f}</td>" in readable(finished.out / "report.html")
+    assert not list(finished.out.rglob(".seconds*"))
+
+
 def test_text_stays_in_private_files(finished):
     holders = [path for path in finished.out.rglob("*") if path.is_file() and MARKER.encode() in path.read_bytes()]
     assert {path.name for path in holders} == {"train.jsonl", "validation.jsonl", "test.jsonl", "pairs.jsonl"}
@@ -86,7 +99,7 @@ def test_nothing_is_redone_for_settings_that_change_no_result(again):
 
 AFTER_PAIRS = ["preference", "preference-validation", "preference-test"]
 SFT_VALIDATION = ["sft-adapter-validation", "sft-step-00000001-validation"]
-EVERYTHING = ["sft", *SFT_VALIDATION, "preference", "preference-validation", "sft-test", "preference-test"]
+EVERYTHING = ["sft", *SFT_VALIDATION, "preference", "preference-validation", "preference-test", "sft-test"]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +107,7 @@ EVERYTHING = ["sft", *SFT_VALIDATION, "preference", "preference-validation", "sf
     [
         ("objective.beta=0.1", AFTER_PAIRS),
         ("pairs.kinds=[extra]", AFTER_PAIRS),
-        ("predict.max_new_tokens=7", [*SFT_VALIDATION, "preference-validation", "sft-test", "preference-test"]),
+        ("predict.max_new_tokens=7", [*SFT_VALIDATION, "preference-validation", "preference-test", "sft-test"]),
         ("sft.learning_rate=0.01", EVERYTHING),
         ("data.system=Be brief.", EVERYTHING),
         ("objective.name=sft", []),
@@ -107,7 +120,7 @@ def test_a_change_redoes_just_what_depends_on_it(again, monkeypatch, change, red
 
 def test_other_test_messages_retrain_nothing(again):
     write_jsonl(Path("test.jsonl"), read_jsonl(Path("test.jsonl"))[1:])
-    assert again() == ["sft-test", "preference-test"]
+    assert again() == ["preference-test", "sft-test"]
     assert "3 test" in Path("out/report.html").read_text()
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import pvminer_fast
 from pvminer_fast.pipeline import stages
+from pvminer_fast.pipeline.timing import read_timing
 from tests.annotations.support import read_jsonl
 from tests.support.launch import ROOT
 
@@ -30,6 +31,7 @@ def test_nothing_is_trained_or_predicted_again_and_the_model_is_exported_from_th
     before = contents()
     assert pvminer_fast.run("config.yaml").exported == "sft"
     assert contents() == before
+    assert {"sft", "preference", "predict on test"} <= {*read_timing("out").untimed}
     stored = read_jsonl(Path("out/predictions/sft-test.jsonl"))
     rows = pvminer_fast.predict("out/model", "out/data/test.jsonl", **PROMPT)
     assert [row["output"] for row in rows] == [row["output"] for row in stored]

@@ -89,18 +89,14 @@ def leak_in_every_way(text):
 def watch(folder):
     """Refuse the network. Report attempts at it, files made outside `folder`, and what strangers could read in it.
 
-    Python announces each socket call, and each change to a file, before it happens. The stages that `run` would start
-    as processes run in this one, where they can be seen.
+    Python announces each socket call, and each change to a file, before it happens.
     """
     import huggingface_hub.constants
-
-    from pvminer_fast.pipeline import processes
 
     huggingface_hub.constants.HF_HUB_OFFLINE = False
     for name in ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"):
         os.environ.pop(name, None)
     os.umask(0)
-    processes._wait = _in_this_process
     network = ("socket.connect", "socket.getaddrinfo", "socket.gethostby", "socket.getnameinfo", "socket.send")
 
     def audit(event, arguments):
@@ -117,10 +113,3 @@ def watch(folder):
                 os.write(2, f"ELSEWHERE: {path}\n".encode())
 
     sys.addaudithook(audit)
-
-
-def _in_this_process(command, _what):
-    from pvminer_fast.cli import app
-
-    arguments = command[3:] if command[1] == "-m" else ["train", *command[2:]]
-    app(arguments, standalone_mode=False)
