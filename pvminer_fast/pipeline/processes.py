@@ -28,8 +28,8 @@ _STOPS = (STOPPED_STATUS, -signal.SIGTERM, -signal.SIGUSR1, 128 + signal.SIGTERM
 def prepare_process(config: Config) -> None:
     """Call it before any stage, as the check imports Triton, and a resumed run may predict before it trains."""
     use_growing_segments()
-    if config.training.kernels == "triton" or config.sft_training.kernels == "triton":
-        interpret_without_a_gpu()
+    if not config.launcher and "triton" in (config.training.kernels, config.sft_training.kernels):
+        interpret_without_a_gpu()  # a launcher's ranks decide for themselves, as they may have GPUs that we lack
 
 
 def train_in_process(config: Config) -> None:

@@ -23,4 +23,5 @@ def release_memory() -> None:
     import torch
 
     gc.collect()
+    gc.collect()  # the adapter, which autograd's nodes hid from the first
     torch.cuda.empty_cache()

@@ -110,6 +110,15 @@ def test_the_time_limit_allows_for_sft_and_prediction_and_the_warning_for_a_chec
     assert option(written("lora=null")[1], "signal") > 300 + 96e9 / 0.5e9 > option(on_pairs, "signal") > 300
 
 
+def test_the_time_limit_allows_for_one_load_a_stage_however_many_adapters_are_scored(plan, tmp_path):
+    def minutes(adapters):
+        settings = "data.train=sample", "predict.max_new_tokens=1", f"training.saved_adapters={adapters}"
+        plan("--model", "llama-3.1-8b", "--gpus", 8, "--output", tmp_path / str(adapters), *settings)
+        return option(tmp_path / str(adapters), "time")
+
+    assert minutes(10) - minutes(1) <= 1
+
+
 def test_nothing_is_overwritten_and_nothing_written_for_a_job_that_does_not_fit(plan, script, tmp_path):
     assert plan("--model", "llama-3.3-70b", "--gpus", 16, "--output", script.parent)["fits"]
     script.write_text("edited")
