@@ -158,7 +158,9 @@ def test_messages_given_in_place_of_settings_are_not_quoted(folder, capsys, opti
 
 @on_a_cpu
 @pytest.mark.parametrize("command", READERS)
-def test_unexpected_errors_and_warnings_show_their_place_and_not_their_text(folder, command):
+def test_unexpected_errors_and_warnings_show_their_place_and_not_their_text(folder, tiny_qwen, command):
+    if command == "predict":  # which opens its model before its data
+        shutil.copytree(tiny_qwen, "out/nested/train/adapter")
     statuses, output = forked.run(*line(command), prepare=partial(faults.leak_in_every_way, MARKER))
     assert statuses == [1] and MARKER not in output, output
     assert output.count("withheld") == 5 and ", in leak" in output and "OSError: Input/output error" in output, output
@@ -227,7 +229,8 @@ def test_models_checkpoints_and_caches_run_no_code(folder, tiny_qwen, sft_adapte
     adapter = Path(shutil.copytree(sft_adapter, "adapter"))
     (adapter / "adapter_model.safetensors").unlink()
     torch.save(Payload(), adapter / "adapter_model.bin")
-    assert "no adapter_model.safetensors" in failure([*train, "model=adapter"], capsys)
+    assert "adapter_model.safetensors is missing" in failure([*train, "model=adapter"], capsys)
+    shutil.copy(tiny_qwen / "model.safetensors", model)
     (model / "chat_template.jinja").write_text(JINJA_PAYLOAD)
     assert "chat template" in failure(train, capsys)
     assert not Path("ran").exists()

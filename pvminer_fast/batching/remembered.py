@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from copy import copy
 from functools import partial
 
-from pvminer_fast.annotations.example import Example
+from pvminer_fast.annotations.example import AnswerTurn, Example
 from pvminer_fast.batching.tokens import Answer, ChatTokenizer, PromptIds, TokenizedExample
 from pvminer_fast.files.digests import digest
 from pvminer_fast.files.memo import is_remembering, once
@@ -27,34 +27,35 @@ def _contents(chat: ChatTokenizer) -> str:
 class _Tokens:
     def __init__(self) -> None:
         self._prompts: dict[str, PromptIds] = {}
-        self._answers: dict[str, tuple[Answer, frozenset[str]]] = {}  # with its Codes
+        self._answers: dict[str, Answer] = {}
+        self._codes: dict[str, frozenset[str]] = {}  # of the answers that have been chosen ones
 
     def of(self, tokenizer: ChatTokenizer, examples: Sequence[Example]) -> list[TokenizedExample]:
         prompts = [digest(example.prompt, example.tools) for example in examples]
-        answers = [{digest(one): one for one in (example.chosen, *example.rejected)} for example in examples]
-        new = {
-            key: Example(example.id, example.prompt, example.chosen, tools=example.tools)
-            for key, example in zip(prompts, examples, strict=True)
-            if key not in self._prompts
-        }
-        for (key, example), found in zip(new.items(), self._tokenize(tokenizer, new), strict=True):
+        new = {key: example for key, example in zip(prompts, examples, strict=True) if key not in self._prompts}
+        for key, found in zip(new, self._learn(tokenizer, list(new.values())), strict=True):
             self._prompts[key] = PromptIds(found.instruction, found.rest)
-            self._answers[digest(example.chosen)] = found.answers[0], found.codes
-        new = {  # an answer's ids do not depend on its prompt
-            key: Example(example.id, (QUESTION,), answer, tools=example.tools)
-            for example, own in zip(examples, answers, strict=True)
-            for key, answer in own.items()
-            if key not in self._answers
-        }
-        aside = copy(tokenizer)  # the original keeps the instruction that it has tokenised
-        for key, found in zip(new, self._tokenize(aside, new), strict=True):
-            self._answers[key] = found.answers[0], found.codes
+        # An answer's ids do not depend on its prompt. A copy is used so that the original keeps its instruction.
+        self._learn(copy(tokenizer), [lacking for example in examples if (lacking := self._lacking(example))])
         return [self._join(example, self._prompts[key]) for example, key in zip(examples, prompts, strict=True)]
 
-    @staticmethod
-    def _tokenize(tokenizer: ChatTokenizer, new: dict[str, Example]) -> list[TokenizedExample]:
-        return tokenizer.tokenize(list(new.values())) if new else []
+    def _lacking(self, example: Example) -> Example | None:
+        """Its new answers, after a short prompt."""
+        answers = [example.chosen] * (_key(example.chosen) not in self._codes)
+        answers += [answer for answer in example.rejected if _key(answer) not in self._answers]
+        return Example(example.id, (QUESTION,), answers[0], tuple(answers[1:])) if answers else None
+
+    def _learn(self, tokenizer: ChatTokenizer, examples: list[Example]) -> list[TokenizedExample]:
+        tokenized = tokenizer.tokenize(examples) if examples else []
+        for example, found in zip(examples, tokenized, strict=True):
+            self._answers.update(zip(map(_key, (example.chosen, *example.rejected)), found.answers, strict=True))
+            self._codes[_key(example.chosen)] = found.codes
+        return tokenized
 
     def _join(self, example: Example, prompt: PromptIds) -> TokenizedExample:
-        answers, codes = zip(*(self._answers[digest(one)] for one in (example.chosen, *example.rejected)), strict=True)
-        return TokenizedExample(example.id, *prompt, answers, codes[0])
+        answers = tuple(self._answers[_key(answer)] for answer in (example.chosen, *example.rejected))
+        return TokenizedExample(example.id, *prompt, answers, self._codes[_key(example.chosen)])
+
+
+def _key(answer: AnswerTurn) -> str:
+    return answer if isinstance(answer, str) else digest(answer)
