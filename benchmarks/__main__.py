@@ -16,15 +16,15 @@ from pvminer_fast.planning.results import read_results
 
 
 def _select(suite: list[Case], patterns: list[str]) -> list[Case]:
-    """In the order of the patterns. A peer that is not installed is left out unless it is asked for by name."""
+    """In the order of the patterns. A peer that is not installed is left out."""
     chosen = {}
     for pattern in patterns:
         matching = [case for case in suite if fnmatch(case.name, pattern)]
         if not matching:
             raise UserError(f"No case is named like `{pattern}`. The cases are {', '.join(c.name for c in suite)}.")
         for case in matching:
-            if missing := [package for package in case.packages if not find_spec(package)]:
-                print(f"{case.name}: left out, as {missing[0]} is not installed")
+            if missing := next((package for package in case.packages if not find_spec(package)), case.lacking):
+                print(f"{case.name}: left out, as {missing} is missing")
             else:
                 chosen[case.name] = case
     return list(chosen.values())

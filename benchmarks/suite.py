@@ -1,13 +1,17 @@
 """What the suite runs, most important first. Expected seconds are those of one H100 or H200, or of two CPU cores."""
 
-from collections.abc import Sequence
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.harness.runner import Case
+from benchmarks.harness.runner import ROOT, Case
 
 SMALL, MIDDLE, LARGE, HUGE = "qwen2.5-1.5b", "llama-3.2-3b", "llama-3.1-8b", "llama-3.3-70b"
 MAIN_WORKLOADS = ("pv-miner", "short", "chat")
+RELEASE = "4f82b62"  # the commit whose decoder is a peer
 _ABLATIONS = ("dpo", "no-tree", "torch-head", "torch-layers", "torch-attention", "no-graphs")
 _EQUAL_MEMORY = [("even", "no-recompute"), ("even", "recompute")]
 
@@ -33,12 +37,49 @@ def _head(name: str, seconds: float, sides: Sequence[str], packages: tuple[str, 
     return Case(f"head/{name}", ".head:heads", seconds, arguments, packages=packages)
 
 
+def _predictions(model: str, seconds: Mapping[str, float], **arguments: Any) -> list[Case]:
+    """A case for each side in `seconds`. The arguments are those of `prediction.method.measure`."""
+    server = shutil.which(os.environ.get("LLAMA_SERVER", "llama-server"))
+    without_history, _ = subprocess.getstatusoutput(f"git -C '{ROOT}' cat-file -e {RELEASE}")
+    sides: dict[str, tuple[str, dict[str, Any], tuple[str, ...], str]] = {
+        "ours": ("ours:ours", {}, (), ""),
+        "generate_batch": ("continuous:generate_batch", {}, (), ""),
+        "llama.cpp": ("llama_server:llama_server", {"program": server}, ("gguf",), "" if server else "llama-server"),
+        "release": ("earlier:earlier", {"commit": RELEASE}, (), f"commit {RELEASE}" if without_history else ""),
+    }
+    return [
+        Case(
+            f"predict/{side}/{model}",
+            f".prediction.{target}",
+            seconds[side],
+            {"model": model, **arguments, **own},
+            packages=packages,
+            lacking=lacking,
+        )
+        for side, (target, own, packages, lacking) in sides.items()
+        if side in seconds
+    ]
+
+
+def _whole_run(model: str, seconds: float, workload: str, messages: int) -> Case:
+    arguments = {"model": model, "workload": workload, "messages": messages}
+    return Case(f"run/{model}", ".whole_run:whole_run", seconds, arguments)
+
+
+def _settings(messages: int) -> list[tuple[str, int]]:
+    """Many messages under the instruction, the same without one, and a single message under it."""
+    return [("pv-miner", messages), ("short", messages), ("pv-miner", 1)]
+
+
 def gpu_cases() -> list[Case]:
     sizes = [("pv-miner-3", "default"), ("pv-miner-96", "default")]
     layouts = [("pv-miner", variant) for variant in ("recompute", "sharded", "all-weights")]
     profiled = [(SMALL, "pv-miner"), (SMALL, "chat"), (LARGE, "pv-miner")]
     return [
         Case("tests", ".gpu_tests:gpu_tests", 90),
+        *_predictions(SMALL, {"ours": 70, "generate_batch": 130}, runs=_settings(3000), limits=(1, 4, 12)),
+        _whole_run(SMALL, 200, "pv-miner", 1100),
+        *_predictions(LARGE, {"ours": 110, "generate_batch": 90}, runs=_settings(2000)[:1], limits=(1, 4, 20)),
         _steps(SMALL, 50, 16),
         Case("profile", ".profiling:profiles", 25, {"runs": profiled}),
         _peer("trl", SMALL, 70, equal_memory=True),
@@ -79,11 +120,13 @@ def cpu_cases() -> list[Case]:
         (MIDDLE, 1, "tiny", "default"),
     ]
     sharded = [(model, 8, "tiny", variant) for variant in ("sharded", "all-weights", "all-weights-sharded")]
+    predicting = {"ours": 40, "generate_batch": 170, "llama.cpp": 240, "release": 60}
     target = ".live_tensors:live_tensors"
     return [
         _steps(model, 300, 12),
         _peer("trl", model, 530, MAIN_WORKLOADS[:1]),
         replace(_peer("trl", model, 240, MAIN_WORKLOADS[1:]), name=f"trl/{model}/no-instruction"),
+        *_predictions(model, predicting, runs=_settings(64), limits=(1, 8, 150)),
         _ours("ablation", 30, model, [("pv-miner", "dpo")], 2),
         Case("loop", ".loop:loop", 60, {"model": "narrow", "workload": "tiny-chat"}),
         Case("flops", ".flops:flops", 45, {"model": model, "workloads": MAIN_WORKLOADS}),
@@ -96,6 +139,7 @@ def smoke_cases() -> list[Case]:
     """Every kind of case that can run without a GPU, in seconds."""
     workloads = ("tiny", "tiny-chat")
     runs = [("tiny-chat", "default"), *(("tiny", variant) for variant in ("default", "no-tree", "all-weights"))]
+    predicting = dict.fromkeys(("ours", "generate_batch", "llama.cpp"), 10)
     return [
         _ours("ours", 20, "tiny", runs, 2, compared=workloads),
         _peer("trl", "tiny", 15, workloads),
@@ -104,4 +148,6 @@ def smoke_cases() -> list[Case]:
         Case("profile", ".profiling:profiles", 10, {"runs": [("tiny", "tiny")]}),
         Case("rank/tiny", ".our_steps:one_rank_of_many", 10, {"model": "tiny", "workload": "tiny", "count": 8}),
         Case("job/tiny", ".job:job", 20, {"model": "tiny", "workload": "tiny", "examples": 4}),
+        *_predictions("tiny", predicting, runs=[("tiny", 2)], limits=(0, 0, 60)),
+        _whole_run("tiny", 30, "tiny", 10),
     ]

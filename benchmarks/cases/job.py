@@ -6,31 +6,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
-from itertools import groupby
 from pathlib import Path
 
 import yaml
 
 from benchmarks.cases import models
 from benchmarks.cases.setups import MODELS, WORKLOADS
-from benchmarks.cases.words import words
+from benchmarks.cases.words import spell, spell_triples, words
 from benchmarks.harness import device
 from benchmarks.harness.recorder import Recorder
 from benchmarks.harness.runner import ROOT
-from pvminer_fast.batching.tokens import Answer
 from pvminer_fast.planning.workloads import make_examples
-
-
-def _text(ids: Iterable[int], spellings: list[str]) -> str:
-    return "".join(spellings[token % len(spellings)] for token in ids)
-
-
-def _as_json(answer: Answer, spellings: list[str]) -> str:
-    runs = groupby(zip(answer.roles.tolist(), answer.ids.tolist(), strict=True), key=lambda token: token[0])
-    values = [_text((token for _, token in run), spellings) for role, run in runs if role]
-    triples = [dict(zip(("Code", "Sub-code", "Span"), values[at:], strict=False)) for at in range(0, len(values), 3)]
-    return json.dumps({"results": triples})
 
 
 def write_job(folder: Path, model: str, workload: str, examples: int, precision: str) -> Path:
@@ -38,11 +24,11 @@ def write_job(folder: Path, model: str, workload: str, examples: int, precision:
     models.save_model(MODELS[model], device.DTYPES[precision], folder / "model")
     generated = make_examples(WORKLOADS[workload], MODELS[model].vocabulary, examples)
     spellings = words(MODELS[model].vocabulary)
-    instruction = _text(generated[0].instruction, spellings)
+    instruction = spell(generated[0].instruction, spellings)
     with (folder / "pairs.jsonl").open("w", encoding="utf-8") as file:
         for example in generated:
-            prompt = instruction + _text(example.rest, spellings)
-            chosen, *others = (_as_json(answer, spellings) for answer in example.answers)
+            prompt = instruction + spell(example.rest, spellings)
+            chosen, *others = (json.dumps({"results": spell_triples(one, spellings)}) for one in example.answers)
             file.writelines(json.dumps({"prompt": prompt, "chosen": chosen, "rejected": o}) + "\n" for o in others)
     config = {
         "model": str(folder / "model"),

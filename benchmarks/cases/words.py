@@ -1,11 +1,14 @@
 """A byte-level BPE tokenizer without training: each made-up word is one token, as is each piece of the JSON."""
 
-from itertools import count, islice, product
+from collections.abc import Iterable
+from itertools import count, groupby, islice, product
 from string import ascii_lowercase
 from typing import Any
 
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import Qwen2Tokenizer
+
+from pvminer_fast.batching.tokens import Answer
 
 _END, _PAD = "<end>", "<pad>"
 _JSON = ('{"', "results", '":', ' [{"', "Code", ' "', '",', "Sub", "-code", "Span", '"},', ' {"', '"}]}')
@@ -17,6 +20,16 @@ def words(vocabulary: int) -> list[str]:
     """` a` to ` z`, ` aa` and so on, as many as fit in a model's vocabulary."""
     spellings = (letters for length in count(1) for letters in product(ascii_lowercase, repeat=length))
     return [" " + "".join(letters) for letters in islice(spellings, max(0, vocabulary - _RESERVED))]
+
+
+def spell(ids: Iterable[int], spellings: list[str]) -> str:
+    return "".join(spellings[token % len(spellings)] for token in ids)
+
+
+def spell_triples(answer: Answer, spellings: list[str]) -> list[dict[str, str]]:
+    runs = groupby(zip(answer.roles.tolist(), answer.ids.tolist(), strict=True), key=lambda token: token[0])
+    values = [spell((token for _, token in run), spellings) for role, run in runs if role]
+    return [dict(zip(("Code", "Sub-code", "Span"), values[at:], strict=False)) for at in range(0, len(values), 3)]
 
 
 def word_tokenizer(vocabulary: int = 0) -> Any:

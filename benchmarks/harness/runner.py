@@ -38,6 +38,7 @@ class Case:
     arguments: dict[str, Any] = field(default_factory=dict)
     distributed: bool = False  # under a launcher, whether every rank takes part or only the first
     packages: tuple[str, ...] = ()  # optional peers that it needs
+    lacking: str = ""  # something else that it needs, and this machine does not have
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def _finished(output: Path, ranks: int) -> set[str]:
     return {row.case for row in rows if row.kind == "case" and row.status == "ok" and row.ranks == ranks}
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as server:
         return int(server.getsockname()[1])
 
@@ -124,7 +125,7 @@ def run_cases(cases: Sequence[Case], options: Options) -> dict[str, str]:
     with (output / LOG).open("a", encoding="utf-8") as log:
         try:
             for index, case in enumerate(queue):
-                left, port = ranks.agree((deadline - time.monotonic(), _free_port()))
+                left, port = ranks.agree((deadline - time.monotonic(), free_port()))
                 if case.seconds > left or not (case.distributed or ranks.first):
                     continue
                 for coming in [c for c in queue[index:] if c.seconds <= left][: 1 + options.ahead]:

@@ -1,16 +1,16 @@
 """The tables of one device's results, for the terminal and for the report alike."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from benchmarks.cases.setups import MODELS
 from benchmarks.report.comparison import Comparison, beside, comparisons, pairs_per_second, step_rows, utilisation
+from benchmarks.report.lines import Line, Rows, finished, job_of, spread_of
+from benchmarks.report.prediction import against_peers, our_prediction, whole_runs
 from pvminer_fast.commands.plan_tables import figure
 from pvminer_fast.planning.hardware import GIB
 from pvminer_fast.planning.results import Result, latest
 
-Line = dict[str, str]
-Rows = Sequence[Result]
 MIB = 2**20
 
 
@@ -33,21 +33,6 @@ class Table:
 
 def _size(row: Result, key: str, unit: int = GIB) -> str:
     return figure(row.values[key] / unit) if row.values.get(key, 0) > 0 else ""
-
-
-def _spread(row: Result) -> str:
-    return "" if row.spread is None else f"{row.spread:.0%} of {row.repeats}"
-
-
-def _ok(rows: Rows, kind: str) -> list[Result]:
-    return [row for row in latest(rows, kind) if row.status == "ok"]
-
-
-def job_of(row: Result) -> Line:
-    model = row.settings["model"]
-    layers = row.settings.get("layers", MODELS[model].layers)
-    name = model if layers == MODELS[model].layers else f"{model}, depth {layers}"
-    return {"Model": name, "Workload": row.settings.get("workload", "")}
 
 
 def _is_whole(row: Result) -> bool:
@@ -82,7 +67,7 @@ def _against_peers(rows: Rows) -> Iterator[Line]:
 def _step_figures(row: Result) -> Line:
     return {
         "Step, s": figure(row.median),
-        "Spread": _spread(row),
+        "Spread": spread_of(row),
         "Pairs/s": figure(pairs_per_second(row)),
         "Tokens/s": figure(row.values["work"]["tokens"] / row.median),
         "Utilisation": f"{utilisation(row):.0%}",
@@ -102,7 +87,7 @@ def _our_steps(rows: Rows) -> Iterator[Line]:
 
 
 def _ablation(rows: Rows) -> Iterator[Line]:
-    steps = [row for row in _ok(rows, "step") if row.matches(side="ours")]
+    steps = [row for row in finished(rows, "step") if row.matches(side="ours")]
     defaults = [row for row in steps if row.matches(variant="default")]
     for row in steps:
         for default in [] if row in defaults else beside(row, defaults, ("model", "layers", "workload")):
@@ -111,8 +96,8 @@ def _ablation(rows: Rows) -> Iterator[Line]:
 
 
 def _equal_memory(rows: Rows) -> Iterator[Line]:
-    ours = [row for row in _ok(rows, "step") if row.matches(side="ours", workload="even")]
-    for peer in _ok(rows, "memory"):
+    ours = [row for row in finished(rows, "step") if row.matches(side="ours", workload="even")]
+    for peer in finished(rows, "memory"):
         variant = "recompute" if peer.settings["recompute"] else "no-recompute"
         for row in beside(peer, [row for row in ours if row.matches(variant=variant)], ("model",)):
             yield job_of(peer) | {
@@ -124,7 +109,7 @@ def _equal_memory(rows: Rows) -> Iterator[Line]:
 
 
 def _heads(rows: Rows) -> Iterator[Line]:
-    heads = _ok(rows, "head")
+    heads = finished(rows, "head")
     for ours in [row for row in heads if row.matches(side="ours")]:
         fastest: dict[str, Result] = {}
         for row in sorted(beside(ours, heads, ("model", "trainable", "batch")), key=lambda row: row.median):
@@ -144,7 +129,7 @@ def _heads(rows: Rows) -> Iterator[Line]:
 
 
 def _attention(rows: Rows) -> Iterator[Line]:
-    timed = _ok(rows, "attention")
+    timed = finished(rows, "attention")
     for ours in [row for row in timed if row.matches(side="ours")]:
         others = [row for row in beside(ours, timed, ("model", "workload")) if row.matches(side="dense")]
         for dense in sorted(others, key=lambda row: row.median)[:1]:
@@ -159,7 +144,7 @@ def _attention(rows: Rows) -> Iterator[Line]:
 
 
 def _ranks(rows: Rows) -> Iterator[Line]:
-    for row in _ok(rows, "rank"):
+    for row in finished(rows, "rank"):
         yield job_of(row) | {
             "GPUs": str(row.settings["of"]),
             "Peak, GiB": _size(row, "peak_bytes"),
@@ -170,8 +155,8 @@ def _ranks(rows: Rows) -> Iterator[Line]:
 
 
 def _jobs(rows: Rows) -> Iterator[Line]:
-    peers = [row for row in _ok(rows, "step") if not row.matches(side="ours") and _is_whole(row)]
-    for row in _ok(rows, "job"):
+    peers = [row for row in finished(rows, "step") if not row.matches(side="ours") and _is_whole(row)]
+    for row in finished(rows, "job"):
         pairs, before = row.values["pairs"], row.values["seconds_before_steps"]
         line = job_of(row) | {
             "Messages": f"{row.settings['examples']:,}",
@@ -186,7 +171,7 @@ def _jobs(rows: Rows) -> Iterator[Line]:
 
 
 def _profiles(rows: Rows) -> Iterator[Line]:
-    for row in _ok(rows, "profile"):
+    for row in finished(rows, "profile"):
         found = row.values
         on_gpu = {
             "GPU busy": f"{found['kernel_seconds'] / row.median:.0%}",
@@ -198,7 +183,7 @@ def _profiles(rows: Rows) -> Iterator[Line]:
 
 
 def _loops(rows: Rows) -> Iterator[Line]:
-    for row in _ok(rows, "loop"):
+    for row in finished(rows, "loop"):
         yield {
             "Loop": row.settings["side"],
             "Micro-batches": str(row.settings["micro_batches"]),
@@ -209,7 +194,7 @@ def _loops(rows: Rows) -> Iterator[Line]:
 
 
 def _flops(rows: Rows) -> Iterator[Line]:
-    for row in _ok(rows, "flops"):
+    for row in finished(rows, "flops"):
         found = row.values
         yield job_of(row) | {
             "Needed, GFLOP": figure(found["needed"] / 1e9),
@@ -220,7 +205,7 @@ def _flops(rows: Rows) -> Iterator[Line]:
 
 
 def _kernels(rows: Rows) -> Iterator[Line]:
-    for row in _ok(rows, "profile"):
+    for row in finished(rows, "profile"):
         for kernel in row.values["kernels"][:8]:
             share = f"{kernel['seconds'] / row.values['kernel_seconds']:.0%}"
             yield job_of(row) | {"Kernel": kernel["name"][:48], "Calls": str(kernel["calls"]), "Share": share}
@@ -264,6 +249,24 @@ _TABLES: list[tuple[str, Callable[[Rows], Iterator[Line]], str]] = [
     ),
     ("One rank of many", _ranks, "Measured under a process group that sends nothing."),
     ("A whole job", _jobs, "Three epochs through `deepspeed`. A peer's figure is its steps and reference pass alone."),
+    (
+        "Prediction against peers",
+        against_peers,
+        "From token ids to token ids. Speed is ours over the peer's, with drafts of scripted answers. Without drafts, it "
+        "owes nothing to the script. Equal tokens are those of a short unscripted run. The peer's settings are the "
+        "fastest that its search found, and llama.cpp's name has the widest instructions that its build uses.",
+    ),
+    (
+        "Our prediction",
+        our_prediction,
+        "The chosen tokens are scripted, and every pass is computed. Fed in vain are drafted tokens that were wrong, over "
+        "the tokens needed. Host is the decoder's own time without the layers, at a GPU's batch sizes.",
+    ),
+    (
+        "A whole run",
+        whole_runs,
+        "SFT and the paper's method through the command line. Replies are capped at the mean length of an answer.",
+    ),
     ("Profile", _profiles, "One step."),
     ("Largest kernels", _kernels, "Shares of the GPU's busy time in that step."),
     (

@@ -1,0 +1,90 @@
+"""transformers' continuous batching.
+
+`generate_batch` gives every reply one length and cannot read a prefix first, so this drives the manager under it.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
+
+from benchmarks.cases import models
+from benchmarks.cases.prediction.method import Decode, Side, measure, timed
+from benchmarks.cases.prediction.tasks import Task
+from benchmarks.cases.setups import MODELS
+from benchmarks.harness import device
+from benchmarks.harness.recorder import Recorder
+
+
+def _complete(manager: Any, prompts: list[list[int]], lengths: list[int]) -> list[list[int]]:
+    names = [manager.add_request(ids, max_new_tokens=length) for ids, length in zip(prompts, lengths, strict=True)]
+    replies: dict[str, list[int]] = {}
+    while len(replies) < len(names):
+        result = manager.get_result(timeout=1)
+        if result.error if result else not manager.is_running():
+            raise RuntimeError("Continuous batching failed; its error is above.")
+        if result:
+            replies[result.request_id] = result.generated_tokens
+    return [replies[name] for name in names]
+
+
+def _write(manager: Any, primed: bool, task: Task) -> list[list[int]]:
+    if primed and task.instruction and len(task.messages) > 1:  # pages are shared only once they are complete
+        _complete(manager, [task.instruction], [1])
+    return _complete(manager, [task.instruction + message for message in task.messages], task.lengths)
+
+
+@contextmanager
+def batching(
+    model: Any, task: Task, attention: str, rows: int, page: int, batch: int, primed: bool
+) -> Iterator[Decode]:
+    model.set_attn_implementation(attention)
+    pages = (len(task.instruction) + task.longest) // page + 2
+    config = ContinuousBatchingConfig(
+        page_size=page,
+        max_batch_tokens=batch,
+        max_requests_per_batch=rows,
+        max_blocks_per_request=pages + pages % 2 if attention.startswith("flash") else 0,
+        num_blocks=None if device.ON_GPU else 2 * (rows + 1) * pages,  # on a CPU it would take most of the memory
+        allow_block_sharing=bool(task.instruction),  # or a repeat would find the messages of the run before
+        auto_switch_to_flash=False,
+    )
+    greedy = GenerationConfig(do_sample=False, eos_token_id=-1)
+    with model.continuous_batching_context_manager(greedy, continuous_batching_config=config) as manager:
+        yield partial(timed, partial(_write, manager, primed))
+
+
+def _choices(task: Task) -> dict[str, list[Any]]:
+    """Without FlashAttention, a pass attends over all its rows' keys under one mask, which favours small batches."""
+    installed = {"flash_attention_3": is_flash_attn_3_available(), "flash_attention_2": is_flash_attn_2_available()}
+    if flash := [name for name, available in installed.items() if available]:
+        attention, rows, pages, batches = flash, (512, 256, 1024), [256], [8192, 2048]
+    elif device.ON_GPU:
+        attention, rows, pages, batches = (
+            ["sdpa"],
+            (16, 4, 64) if task.instruction else (128, 32, 256),
+            [64],
+            [1024, 256],
+        )
+    else:
+        attention, rows, pages, batches = (
+            ["sdpa", "paged|eager"],
+            (1, 2, 4) if task.instruction else (32, 16, 64),
+            [32, 256],
+            [1024, 256],
+        )
+    return {
+        "rows": [min(count, len(task.messages)) for count in rows],
+        "attention": attention,
+        "page": pages,
+        "batch": batches,
+        "primed": [True, False] if task.instruction and len(task.messages) > 1 else [False],
+    }
+
+
+def generate_batch(recorder: Recorder, model: str, **more: Any) -> None:
+    opened = partial(batching, models.seeded_model(MODELS[model], recorder.dtype))
+    measure(recorder, Side("generate_batch", opened, _choices), model, **more)
