@@ -5,9 +5,11 @@ import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from benchmarks.harness.runner import ROOT, Case
+from pvminer_fast.errors import UserError
 
 SMALL, MIDDLE, LARGE, HUGE = "qwen2.5-1.5b", "llama-3.2-3b", "llama-3.1-8b", "llama-3.3-70b"
 MAIN_WORKLOADS = ("pv-miner", "short", "chat")
@@ -37,14 +39,22 @@ def _head(name: str, seconds: float, sides: Sequence[str], packages: tuple[str, 
     return Case(f"head/{name}", ".head:heads", seconds, arguments, packages=packages)
 
 
+def llama_servers() -> list[str]:
+    """The builds that LLAMA_SERVER lists as PATH lists folders, or else the one on PATH."""
+    named = [name for name in os.environ.get("LLAMA_SERVER", "").split(os.pathsep) if name]
+    if absent := [name for name in named if not shutil.which(name)]:
+        raise UserError(f"LLAMA_SERVER: {absent[0]} is not a program. Give the path of `llama-server`.")
+    return [str(Path(found).absolute()) for found in map(shutil.which, named or ["llama-server"]) if found]
+
+
 def _predictions(model: str, seconds: Mapping[str, float], **arguments: Any) -> list[Case]:
     """A case for each side in `seconds`. The arguments are those of `prediction.method.measure`."""
-    server = shutil.which(os.environ.get("LLAMA_SERVER", "llama-server"))
+    servers = llama_servers()
     without_history, _ = subprocess.getstatusoutput(f"git -C '{ROOT}' cat-file -e {RELEASE}")
     sides: dict[str, tuple[str, dict[str, Any], tuple[str, ...], str]] = {
         "ours": ("ours:ours", {}, (), ""),
         "generate_batch": ("continuous:generate_batch", {}, (), ""),
-        "llama.cpp": ("llama_server:llama_server", {"program": server}, ("gguf",), "" if server else "llama-server"),
+        "llama.cpp": ("llama_server:llama_server", {"programs": servers}, ("gguf",), "" if servers else "llama-server"),
         "release": ("earlier:earlier", {"commit": RELEASE}, (), f"commit {RELEASE}" if without_history else ""),
     }
     return [

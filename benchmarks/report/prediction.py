@@ -1,7 +1,8 @@
 """The tables of prediction, and of a whole `run`."""
 
 from collections.abc import Iterator
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 
 from benchmarks.report.comparison import beside
 from benchmarks.report.lines import Line, Rows, finished, job_of, spread_of
@@ -17,7 +18,7 @@ _LEAST_AGREEMENT = {"fp32": 1.0, "bf16": 0.5}
 def agreement(ours: Result, peer: Result) -> tuple[int, int]:
     """Greedy tokens that are equal, and that were compared. A reply counts up to its first difference."""
     replies = list(zip(ours.values["greedy"], peer.values["greedy"], strict=False))
-    equal = sum(len(commonprefix(pair)) for pair in replies)
+    equal = sum(sum(takewhile(bool, map(eq, *pair))) for pair in replies)
     return equal, equal + sum(one != other for one, other in replies)
 
 

@@ -252,15 +252,15 @@ _TABLES: list[tuple[str, Callable[[Rows], Iterator[Line]], str]] = [
     (
         "Prediction against peers",
         against_peers,
-        "From token ids to token ids. Speed is ours over the peer's, with drafts of scripted answers. Without drafts, it "
-        "owes nothing to the script. Equal tokens are those of a short unscripted run. The peer's settings are the "
+        "From token ids to token ids. Speed is ours over the peer's, with drafts of scripted answers. Without drafts, "
+        "it owes nothing to the script. Equal tokens are those of a short unscripted run. The peer's settings are the "
         "fastest that its search found, and llama.cpp's name has the widest instructions that its build uses.",
     ),
     (
         "Our prediction",
         our_prediction,
-        "The chosen tokens are scripted, and every pass is computed. Fed in vain are drafted tokens that were wrong, over "
-        "the tokens needed. Host is the decoder's own time without the layers, at a GPU's batch sizes.",
+        "The chosen tokens are scripted, and every pass is computed. Fed in vain are drafted tokens that were wrong, "
+        "over the tokens needed. Host is the decoder's own time without the layers, at a GPU's batch sizes.",
     ),
     (
         "A whole run",

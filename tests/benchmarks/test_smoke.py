@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.report.comparison import comparisons
 from benchmarks.report.pages import write_report
+from benchmarks.report.prediction import against_peers, our_prediction
 from pvminer_fast.planning.results import latest, read_results
 from tests.support import launch
 
@@ -17,7 +18,8 @@ def test_every_kind_of_case_runs_and_agrees_with_its_peer(tmp_path):
     assert finished.returncode == 0, finished.stderr + (tmp_path / "benchmarks.log").read_text()
     rows = read_results(tmp_path)
     assert {row.status for row in rows} == {"ok"}
-    assert {row.kind for row in rows} == {"case", "first_step", "step", "head", "attention", "profile", "rank", "job"}
+    kinds = {"case", "first_step", "step", "head", "attention", "profile", "rank", "job", "prediction", "run"}
+    assert {row.kind for row in rows} == kinds
 
     assert [each.agrees for each in comparisons(rows)] == [True, True]
     assert all(each.flop_ratio > 1 for each in comparisons(rows))
@@ -29,7 +31,14 @@ def test_every_kind_of_case_runs_and_agrees_with_its_peer(tmp_path):
     assert tokens["ours", "no-tree"] == pytest.approx(tokens["trl", "default"], rel=0.2)
     assert tokens["ours", "no-tree"] > 2 * tokens["ours", "default"]
 
+    peers = list(against_peers(rows))
+    assert "generate_batch" in [line["Peer"] for line in peers] and "void" not in [line["Speed"] for line in peers]
+    drafted, plain = our_prediction(rows)
+    assert float(drafted["Tokens a row a pass"]) > 2
+    assert (plain["Tokens a row a pass"], plain["Fed in vain"]) == ("1.00", "0.0%")
+
     write_report(rows, tmp_path / "report")
     page = (tmp_path / "report" / "README.md").read_text()
-    for title in ("Whole steps against peers", "Ablation", "Head", "Attention", "One rank of many", "A whole job"):
+    training = ("Whole steps against peers", "Ablation", "Head", "Attention", "One rank of many", "A whole job")
+    for title in (*training, "Prediction against peers", "Our prediction", "A whole run"):
         assert title in finished.stdout and f"### {title}" in page

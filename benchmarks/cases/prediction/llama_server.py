@@ -5,7 +5,7 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -67,9 +67,10 @@ class _Client:
 
 @contextmanager
 def serving(
-    program: str, model: Path, task: Task, rows: int, unified: bool, flash: bool, cache: str, batch: int
+    program: str, model: Path, task: Task, attention: str, rows: int, unified: bool, batch: int
 ) -> Iterator[Decode]:
-    port = free_port()
+    """`attention` is the kernel and the cache's type. They are one setting, as each kernel is fast with other types."""
+    port, (kernel, cache) = free_port(), attention.split()
     options = {
         "--model": model,
         "--host": "127.0.0.1",
@@ -78,7 +79,7 @@ def serving(
         "--threads-http": 2 * rows + 2,
         "--parallel": rows,
         "--ctx-size": rows * (len(task.instruction) + task.longest + 8),
-        "--flash-attn": "on" if flash else "off",
+        "--flash-attn": "on" if kernel == "flash" else "off",
         "--cache-type-k": cache,
         "--cache-type-v": cache,
         "--ubatch-size": batch,
@@ -104,7 +105,7 @@ def serving(
 
 
 def _build(program: str, model: Path) -> str:
-    """Its commit, and the widest vector instructions that it was compiled for, on which its speed depends."""
+    """Its version, and the widest vector instructions that it was compiled for, on which its speed depends."""
     command = [program, "--model", str(model), "--host", "127.0.0.1", "--port", str(free_port()), "--verbosity", "4"]
     with subprocess.Popen(
         [*command, "--offline"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -117,20 +118,19 @@ def _build(program: str, model: Path) -> str:
 
 
 def _choices(precision: str, task: Task) -> dict[str, list[Any]]:
+    caches = ("f16", "bf16") if precision == "bf16" else ("f32",)
     return {
+        "attention": [f"{kernel} {cache}" for kernel in ("flash", "plain") for cache in caches],
         "rows": [min(rows, len(task.messages)) for rows in ((8, 1, 32) if task.instruction else (64, 16))],
-        "cache": ["f16", "bf16"] if precision == "bf16" else ["f32"],
-        "flash": [True, False],
         "unified": [False, True] if len(task.messages) > 1 else [False],
-        "batch": [512, 2048],
+        "batch": [512, 128],
     }
 
 
-def llama_server(recorder: Recorder, program: str, model: str, **more: Any) -> None:
+def llama_server(recorder: Recorder, programs: Sequence[str], model: str, **more: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.gguf")
         write_gguf(models.seeded_model(MODELS[model], recorder.dtype), path)
-        side = Side(
-            f"llama.cpp {_build(program, path)}", partial(serving, program, path), partial(_choices, recorder.precision)
-        )
-        measure(recorder, side, model, **more)
+        for program in programs:
+            name, opened = f"llama.cpp {_build(program, path)}", partial(serving, program, path)
+            measure(recorder, Side(name, opened, partial(_choices, recorder.precision)), model, **more)

@@ -80,7 +80,7 @@ def _estimate(side: Side, task: Task, long_enough: float, settings: Settings) ->
         for trial in _trials(task, settings["rows"]):
             if (seconds := _run(decode, trial).seconds) - fixed > long_enough:
                 break
-    return seconds + max(0, seconds - fixed) * (task.tokens / trial.tokens - 1)
+    return seconds + max(0, seconds - fixed) * (task.tokens - trial.tokens) / (trial.tokens - least.tokens)
 
 
 def search(estimate: Callable[[Settings], float], choices: Mapping[str, Sequence[Any]]) -> list[Settings]:
