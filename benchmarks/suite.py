@@ -85,16 +85,19 @@ def gpu_cases() -> list[Case]:
     sizes = [("pv-miner-3", "default"), ("pv-miner-96", "default")]
     layouts = [("pv-miner", variant) for variant in ("recompute", "sharded", "all-weights")]
     profiled = [(SMALL, "pv-miner"), (SMALL, "chat"), (LARGE, "pv-miner")]
+    limits = (0.5, 4, 15)
+    others = _predictions(SMALL, {"ours": 45, "generate_batch": 80}, runs=_settings(3000)[1:], limits=limits)
     return [
         Case("tests", ".gpu_tests:gpu_tests", 90),
-        *_predictions(SMALL, {"ours": 70, "generate_batch": 130}, runs=_settings(3000), limits=(1, 4, 12)),
-        _whole_run(SMALL, 200, "pv-miner", 1100),
-        *_predictions(LARGE, {"ours": 110, "generate_batch": 90}, runs=_settings(2000)[:1], limits=(1, 4, 20)),
+        *_predictions(SMALL, {"ours": 40, "generate_batch": 50}, runs=_settings(3000)[:1], limits=limits),
+        _whole_run(SMALL, 190, "pv-miner", 1100),
+        *_predictions(LARGE, {"ours": 85, "generate_batch": 70}, runs=_settings(2000)[:1], limits=limits),
         _steps(SMALL, 50, 16),
         Case("profile", ".profiling:profiles", 25, {"runs": profiled}),
         _peer("trl", SMALL, 70, equal_memory=True),
         _steps(LARGE, 45, 6),
         _peer("trl", LARGE, 110, equal_memory=True),
+        *(replace(case, name=f"{case.name}/other-settings") for case in others),
         _head("ours", 28, ["ours"], scratch_rows=(512, 65_536)),
         _head("peers", 40, ["trl", "eager", "liger"], packages=("trl",)),
         _ours("sizes", 18, SMALL, sizes + _EQUAL_MEMORY, 4),

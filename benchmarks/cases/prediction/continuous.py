@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from transformers import ContinuousBatchingConfig, GenerationConfig
-from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
+from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available, is_flash_attn_4_available
 
 from benchmarks.cases import models
 from benchmarks.cases.prediction.method import Decode, Side, measure, timed
@@ -17,6 +17,8 @@ from benchmarks.cases.prediction.tasks import Task
 from benchmarks.cases.setups import MODELS
 from benchmarks.harness import device
 from benchmarks.harness.recorder import Recorder
+
+_FLASH = {3: is_flash_attn_3_available, 2: is_flash_attn_2_available, 4: is_flash_attn_4_available}
 
 
 def _complete(manager: Any, prompts: list[list[int]], lengths: list[int]) -> list[list[int]]:
@@ -59,30 +61,19 @@ def batching(
 
 def _choices(task: Task) -> dict[str, list[Any]]:
     """Without FlashAttention, a pass attends over all its rows' keys under one mask, which favours small batches."""
-    installed = {"flash_attention_3": is_flash_attn_3_available(), "flash_attention_2": is_flash_attn_2_available()}
-    if flash := [name for name, available in installed.items() if available]:
-        attention, rows, pages, batches = flash, (512, 256, 1024), [256], [8192, 2048]
+    choices: dict[str, list[Any]]
+    if flash := [
+        f"flash_attention_{version}" for version, installed in _FLASH.items() if device.ON_GPU and installed()
+    ]:
+        choices = {"attention": flash, "rows": [512, 128], "page": [256], "batch": [8192, 2048]}
     elif device.ON_GPU:
-        attention, rows, pages, batches = (
-            ["sdpa"],
-            (16, 4, 64) if task.instruction else (128, 32, 256),
-            [64],
-            [1024, 256],
-        )
+        rows = [16, 4, 64] if task.instruction else [128, 32, 256]
+        choices = {"attention": ["sdpa"], "rows": rows, "page": [64], "batch": [1024, 256]}
     else:
-        attention, rows, pages, batches = (
-            ["sdpa", "paged|eager"],
-            (1, 2, 4) if task.instruction else (32, 16, 64),
-            [32, 256],
-            [1024, 256],
-        )
-    return {
-        "rows": [min(count, len(task.messages)) for count in rows],
-        "attention": attention,
-        "page": pages,
-        "batch": batches,
-        "primed": [True, False] if task.instruction and len(task.messages) > 1 else [False],
-    }
+        rows = [1, 2, 4] if task.instruction else [32, 16, 64]
+        choices = {"attention": ["sdpa", "paged|eager"], "rows": rows, "page": [32, 256], "batch": [1024, 256]}
+    choices["rows"] = [min(count, len(task.messages)) for count in choices["rows"]]
+    return choices | {"primed": [True, False] if task.instruction and len(task.messages) > 1 else [False]}
 
 
 def generate_batch(recorder: Recorder, model: str, **more: Any) -> None:

@@ -12,10 +12,6 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from pvminer_fast.inference.drafts import Drafter
-from pvminer_fast.inference.rows import Request, Row
-from pvminer_fast.inference.sizing import SIZES
-from pvminer_kernels.paged import PagedLayout
 
 from benchmarks.cases import models
 from benchmarks.cases.prediction.method import Decode, Outcome, Runs, Side, measure, timed
@@ -26,8 +22,12 @@ from benchmarks.harness.recorder import Recorder
 from pvminer_fast.config import PredictConfig
 from pvminer_fast.inference import passes
 from pvminer_fast.inference.decoding import Decoder
+from pvminer_fast.inference.drafts import Drafter
+from pvminer_fast.inference.rows import Request, Row
+from pvminer_fast.inference.sizing import SIZES
 from pvminer_fast.models.merging import MergedModel
 from pvminer_fast.models.source import ModelSource
+from pvminer_kernels.paged import PagedLayout
 from pvminer_kernels.tiles import Tiles
 
 _GROUP, _TILES = 6, Tiles(64, 64, 4, 3)  # of attention at 1.5B on an H100, for the tables that the host builds
