@@ -1,9 +1,10 @@
 """Messages and their triples from annotated text, an annotation sheet or the authors' layout."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields, replace
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
 
 from pvminer_fast.annotations.blocks import Blocks, in_blocks
 from pvminer_fast.annotations.codebook import Codebook, Direction, as_direction
@@ -37,6 +38,10 @@ class Message:
         """What two copies of a message share, whatever their case and spacing."""
         return " ".join((self.text or self.query).casefold().split())
 
+    def __reduce__(self) -> tuple[type["Message"], tuple[Any, ...]]:
+        """Several times as fast as a dataclass's own, and `predict` pickles every message."""
+        return Message, _FIELDS(self)
+
     def contains(self, span: str) -> bool:
         return bool(span.strip()) and span in (self.text or self.query)
 
@@ -46,6 +51,25 @@ class Message:
         if self.query_blocks:
             return row | {"query": self.query, "context": self.text, "answer": serialise(self.triples)}
         return row | {"text": self.text, "annotations": [triple.as_json() for triple in self.triples]}
+
+
+_FIELDS = attrgetter(*(field.name for field in fields(Message)))
+
+
+class Known(Protocol):
+    """The messages read so far: a dict, or something like it on disk."""
+
+    def __len__(self) -> int: ...
+    def __setitem__(self, key: object, message: Message, /) -> None: ...
+    def get(self, key: object, /) -> Message | None: ...
+
+
+class _Met(NamedTuple):
+    row: Row
+    key: object
+    message: Message
+    first: bool  # of its message's rows
+    in_sheet: bool
 
 
 def read_messages(
@@ -58,6 +82,11 @@ def read_messages(
     return messages_from(read_rows(path), codebook, group_by=group_by, strict=strict)
 
 
+def stream_messages(data: Data, known: Known) -> Iterator[Message]:
+    """The messages of `read_messages` without a codebook, each as soon as it is read. They are also put in `known`."""
+    return (met.message for met in _meet(read_rows(data), known, None, labelled=False) if met.first)
+
+
 def messages_from(
     rows: Iterable[Row], codebook: Codebook | None, *, group_by: str | None = None, strict: bool = True
 ) -> list[Message]:
@@ -65,26 +94,9 @@ def messages_from(
     sheets: dict[object, SheetLabels] = {}
     problems: list[str] = []
     wrong_rows = 0
-    key: object = None
-    for row in rows:
-        message = _read_row(row, group_by)
-        in_sheet = "Code" in row and ("Span" in row or "Sub-code" in row) and "annotations" not in row
-        in_sheet &= not message.query_blocks
-        if message.id or not in_sheet:
-            key = message.id or len(messages)
-        elif key not in messages or not _continues(messages[key], message, row):
-            key = (message.text.strip(), message.direction) if message.wording else len(messages)
-        if first := key not in messages:
-            messages[key] = _start(row, message, len(messages) + 1, group_by, labelled=bool(codebook))
-        elif not in_sheet and (not _same_text(messages[key], message) or _contradiction(messages[key], message)):
-            raise row.error("an earlier row has the same `id`. Give each message its own.")
-        elif column := _contradiction(messages[key], message):
-            raise row.error(f"`{column}` differs from an earlier row of the same message. Give each its own `id`.")
-        elif not in_sheet:
-            warn_once(f"{row.path}: rows that repeat an earlier `id` and its message count once.")
+    for row, key, known, first, in_sheet in _meet(rows, messages, group_by, labelled=bool(codebook)):
         if not codebook:
             continue
-        known = messages[key]
         triples = [tidy(triple, known.text, codebook) for triple in read_triples(row, in_sheet)]
         if strict and (wrong := [triple for triple in triples if not codebook.allows(triple, known.direction)]):
             wrong_rows += 1
@@ -99,12 +111,39 @@ def messages_from(
     if problems:
         more = [f"... and {wrong_rows - len(problems)} more rows."] if wrong_rows > len(problems) else []
         raise UserError("\n".join(problems + more))
-    if not codebook and (blank := sum(not message.wording for message in messages.values())):
-        warn_once(f"{row.path}: {blank} of {len(messages)} messages have a blank text.")
     for key, labels in sheets.items():
         messages[key] = replace(messages[key], triples=labels.agreed())
     refuse_row_numbers([((messages[key].direction, messages[key].group), labels) for key, labels in sheets.items()])
     return list(messages.values())
+
+
+def _meet(rows: Iterable[Row], messages: Known, group_by: str | None, *, labelled: bool) -> Iterator[_Met]:
+    """Find the message that each row belongs to, adding it to `messages` if it is new."""
+    key: object = None
+    known: Message | None = None
+    blank = 0
+    for row in rows:
+        message = _read_row(row, group_by)
+        in_sheet = "Code" in row and ("Span" in row or "Sub-code" in row) and "annotations" not in row
+        in_sheet &= not message.query_blocks
+        if message.id or not in_sheet:
+            key = message.id or len(messages)
+        elif known is None or not _continues(known, message, row):
+            key = (message.text.strip(), message.direction) if message.wording else len(messages)
+        known = messages.get(key)
+        first = known is None
+        if known is None:
+            known = messages[key] = _start(row, message, len(messages) + 1, group_by, labelled=labelled)
+            blank += not (known.text or known.query).strip()
+        elif not in_sheet and (not _same_text(known, message) or _contradiction(known, message)):
+            raise row.error("an earlier row has the same `id`. Give each message its own.")
+        elif column := _contradiction(known, message):
+            raise row.error(f"`{column}` differs from an earlier row of the same message. Give each its own `id`.")
+        elif not in_sheet:
+            warn_once(f"{row.path}: rows that repeat an earlier `id` and its message count once.")
+        yield _Met(row, key, known, first, in_sheet)
+    if blank and not labelled:
+        warn_once(f"{row.path}: {blank} of {len(messages)} messages have a blank text.")
 
 
 def _read_row(row: Row, group_by: str | None) -> Message:

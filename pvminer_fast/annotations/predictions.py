@@ -28,7 +28,15 @@ def prediction_row(message: Message, reply: Reply, codebook: Codebook) -> dict[s
         found = {"start": start, "end": end, "confidence": reply.confidences.get(triple)}
         listed.append(triple.as_json() | found | {"valid": not problems, "problems": problems})
     about = {"text_digest": text_digest(message.text or message.query), "TO_PAT_YN": message.direction}
-    return {"id": message.id, "output": reply.output, "cut_off": reply.cut_off, "triples": listed} | about
+    row = {"id": message.id, "output": reply.output, "cut_off": reply.cut_off, "triples": listed}
+    samples = [{"output": sample.output, "cut_off": sample.cut_off} for sample in reply.samples]
+    return row | ({"samples": samples} if samples else {}) | about
+
+
+def stored_reply(row: Mapping[str, Any]) -> Reply:
+    """The reply that `prediction_row` was given, without its samples' own confidences."""
+    samples = tuple(Reply(sample["output"], sample["cut_off"]) for sample in row.get("samples", ()))
+    return Reply(row["output"], row["cut_off"], read_confidences(row.get("triples")), samples)
 
 
 def triple_problems(triple: Triple, message: Message, codebook: Codebook) -> list[str]:

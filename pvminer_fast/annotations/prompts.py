@@ -1,9 +1,12 @@
 """The prompt for a message. Whatever varies comes last, so that the instruction is computed once for many."""
 
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import jinja2
+from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pvminer_fast.annotations.codebook import Codebook, Direction
@@ -41,6 +44,8 @@ class Prompter:
             raise UserError(f"{self._name}, line {error.lineno}: {error.message} Mend the template.") from None
         except (RecursionError, SyntaxError, ValueError):  # Python's own limits, met in compiling it
             raise UserError(f"{self._name} is nested too deeply, or a number is too long. Mend it.") from None
+        self._only_inserts_text = _only_inserts_text(environment.parse(self.source))
+        self._around: dict[Direction | None, list[str]] = {}  # as `frames`, of the directions that have come up
         self._template.globals = dict(self._template.globals)  # every rendering copies them, slowly from a ChainMap
         # Plain values only: the sandbox would let a template call the codebook's methods.
         fields = codebook.model_dump() | {"has_directions": codebook.has_directions}
@@ -51,6 +56,11 @@ class Prompter:
             raise UserError(f"{self._name}: {error}. A template has text, direction, labels and codebook.") from None
         if first == second:
             raise UserError(f"{self._name} leaves out the message. Put {{{{ text }}}} at its end.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A compiled template cannot be pickled, so a worker compiles its own."""
+        make = partial(Prompter, shows_direction=self.shows_direction)
+        return make, (self.codebook, self.source, self.system), {"_name": self._name}
 
     def _render(self, message: Message) -> str:
         direction = message.direction if self.shows_direction else None
@@ -75,13 +85,37 @@ class Prompter:
         return list(fitting)
 
     def user_turn(self, message: Message) -> str:
+        return "".join(self.user_parts(message))
+
+    def user_parts(self, message: Message) -> tuple[str, str]:
+        """The user's turn as a start that its direction's messages share, if that is sure, and the rest."""
+        if message.query_blocks:
+            return "", message.query
         try:
-            return message.query or self._render(message)
+            if not self._only_inserts_text:
+                return "", self._render(message)
+            if message.direction not in self._around:
+                self._around[message.direction] = self._render(replace(message, text=_ANY_TEXT)).split(_ANY_TEXT)
         except Exception:  # its reason can quote the message
             raise UserError(f"{self._name} fails on {message.place}. Mend the template.") from None
+        opening, *rest = self._around[message.direction]
+        return opening, message.text.strip().join(["", *rest])
 
     def chat(self, message: Message) -> Chat:
         return with_system(({"role": "user", "content": self.user_turn(message)},), self.system)
+
+
+def _only_inserts_text(node: nodes.Node) -> bool:
+    """Whether each use of the message is a bare `{{ text }}`, so that nothing else in the prompt depends on it."""
+    if isinstance(node, nodes.Output):
+        return all(isinstance(part, nodes.Name) or not _uses_text(part) for part in node.nodes)
+    if isinstance(node, nodes.Template | nodes.If):
+        return all(map(_only_inserts_text, node.iter_child_nodes()))
+    return not _uses_text(node)
+
+
+def _uses_text(node: nodes.Node) -> bool:
+    return any(isinstance(one, nodes.Name) and one.name == "text" for one in (node, *node.find_all(nodes.Name)))
 
 
 def with_system(chat: Chat, system: str | None) -> Chat:

@@ -35,9 +35,15 @@ def predict(
     ] = False,
     base: Base = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="A longer reply is cut off.")] = _DEFAULTS.max_new_tokens,
-    batch_size: Annotated[str, typer.Option(help="Answers under way at once.")] = "auto",
+    batch_size: Annotated[str, typer.Option(help="Answers under way at once, or `auto`.")] = "auto",
     precision: Annotated[Literal["auto", "bf16", "fp32"], typer.Option(help="Of a local model.")] = _DEFAULTS.precision,
-    constrained: Annotated[bool, typer.Option(help="Let a local model write only valid answers.")] = False,
+    constrained: Annotated[bool, typer.Option(help="Let the model write only valid answers.")] = False,
+    samples: Annotated[int | None, typer.Option(min=1, help="Vote over this many sampled answers.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Of the samples.")] = _DEFAULTS.seed,
+    temperature: Annotated[float, typer.Option(help="Of the samples.")] = _DEFAULTS.temperature,
+    drafts: Annotated[bool, typer.Option(help="Verify several likely tokens in each pass.")] = _DEFAULTS.drafts,
+    kernels: Annotated[Literal["auto", "triton", "torch"], typer.Option(help="Of a local model.")] = _DEFAULTS.kernels,
+    workers: Annotated[str, typer.Option(help="Processes that share the messages; `auto` is one a GPU.")] = "auto",
     overwrite: Annotated[bool, typer.Option("--overwrite", help=_OVERWRITE)] = False,
     skip_too_long: Annotated[bool, typer.Option("--skip-too-long", help="Leave over-long prompts unanswered.")] = False,
     endpoint: Annotated[str | None, typer.Option(help="Send the messages to this OpenAI-compatible URL.")] = None,
@@ -49,7 +55,7 @@ def predict(
     ] = None,
     extra_body: Annotated[str | None, typer.Option(help="A JSON object added to each request to the endpoint.")] = None,
 ) -> None:
-    """Write each message's greedy reply and its triples with confidences. Run again, it continues where it stopped."""
+    """Write each message's reply and its triples with confidences. Run again, it continues where it stopped."""
     options = dict(locals())  # `predict_with` takes each by the same name
 
     from pvminer_fast.inference.request import predict_with

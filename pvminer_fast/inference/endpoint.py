@@ -8,44 +8,39 @@ import http.client
 import json
 import logging
 import random
-import re
 import socket
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from multiprocessing.pool import ThreadPool
+from queue import SimpleQueue
 from typing import Any
 from urllib.parse import urlsplit
 
+from pvminer_fast.annotations.formats.rows import warn_once
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.prompts import Prompter
+from pvminer_fast.annotations.triples import serialise
 from pvminer_fast.errors import UserError
+from pvminer_fast.files.digests import digest
+from pvminer_fast.inference.completions import TooLong, Unanswered, read_response
+from pvminer_fast.inference.grammar import Choices
+from pvminer_fast.inference.served_grammar import grammar_fields, kept_to
+from pvminer_fast.inference.votes import vote
 
 log = logging.getLogger(__name__)
 _CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 _WORTH_RETRYING = {408, 409, 429, 500, 502, 503, 504}
 _LONGEST_PAUSE = 60.0
-_REMEDIES = {
-    401: "Set PVMINER_API_KEY.",
-    403: "Set PVMINER_API_KEY.",
-    404: "Check that the address ends in /v1 and that --model is the name that it serves.",
-}
-_TOO_LONG = re.compile(  # servers share no code for it
-    rb"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|(prompt|input) is too long|max_new_tokens` must be <",
-    re.IGNORECASE,
-)
 _FIXED = {"messages": None, "stream": False, "n": 1}  # one whole reply to our prompt is all that is read
+_LOGPROBS = {"logprobs": True, "top_logprobs": 1}  # llama.cpp's server gives none for 0, and 20 by default
+_UNFILTERED = {"top_k": 0, "min_p": 0}  # a server's defaults may leave unlikely tokens out of the samples
+_NO_GRAMMAR = "Use llama.cpp's server, or vLLM with its `guidance` backend, or leave out --constrained."
 _AGAIN = "The same command, without --overwrite, continues from here."
-
-
-class _Unanswered(UserError):
-    """A failure of one message, which need not stop the others."""
-
-
-class _TooLong(_Unanswered):
-    pass
+_Result = tuple[int, Message, Reply | Exception | None]  # None where the job stopped before it was asked
 
 
 @dataclass
@@ -54,6 +49,7 @@ class _Requests:
 
     stop: threading.Event = field(default_factory=threading.Event)
     sockets: set[socket.socket] = field(default_factory=set)
+    refused: set[str] = field(default_factory=set)  # fields that we can do without, and that the server does not take
 
     def hang_up(self) -> None:
         self.stop.set()
@@ -74,6 +70,10 @@ class Endpoint:
     extra_body: Mapping[str, Any] = field(default_factory=dict)
     api_key: str | None = field(default=None, repr=False)
     skip_too_long: bool = False  # a prompt that the server finds too long gets an empty, cut-off reply
+    constrained: bool = False
+    samples: int | None = None  # None is one greedy answer
+    temperature: float = 0.8
+    seed: int = 0
 
     def __post_init__(self) -> None:
         try:
@@ -85,59 +85,108 @@ class Endpoint:
             raise UserError("--endpoint must look like http://HOST:PORT/v1. A key goes in PVMINER_API_KEY.")
         if fixed := [name for name, value in _FIXED.items() if self.extra_body.get(name, value) != value]:
             raise UserError(f"--extra-body cannot set `{fixed[0]}`. Leave it out.")
+        ours = {"--samples": ["temperature", "seed"]} if self.samples else {}
+        ours |= {"--constrained": ["grammar", "structured_outputs", "response_format"]} if self.constrained else {}
+        for option, names in ours.items():
+            if both := [name for name in names if name in self.extra_body]:
+                raise UserError(f"--extra-body cannot set `{both[0]}` together with {option}. Leave out one.")
 
     def identity(self) -> str:
         """What decides the replies. The address is left out: a restarted server often has another."""
-        return json.dumps([self.model, self.max_new_tokens, self.extra_body], sort_keys=True)
+        sampling = [self.samples, float(self.temperature), self.seed] if self.samples else []
+        return json.dumps([self.model, self.max_new_tokens, self.extra_body, *sampling], sort_keys=True)
 
-    def replies(self, messages: Sequence[Message], prompter: Prompter) -> Iterator[tuple[int, Reply]]:
+    def replies(self, messages: Iterable[Message], prompter: Prompter) -> Iterator[tuple[int, Reply]]:
         """Yield each message's index and reply as it arrives. After a failure, replies under way are still yielded."""
-        requests, failures = _Requests(), list[UserError]()
+        fatal: list[UserError] = []
+        unanswered, first = 0, None
+        with closing(self._results(messages, prompter)) as results:
+            for index, message, result in results:
+                if isinstance(result, TooLong) and self.skip_too_long:
+                    log.warning("%s is too long for the server, and counts as cut off.", message.place)
+                    empty = Reply(serialise(()) if self.constrained else "", cut_off=True)
+                    yield index, vote([empty] * self.samples) if self.samples else empty
+                elif isinstance(result, Unanswered):
+                    if not first:
+                        log.warning("%s Going on with the other messages.", result)
+                    unanswered, first = unanswered + 1, first or result
+                elif isinstance(result, UserError):
+                    fatal.append(result)
+                elif isinstance(result, Exception):
+                    raise result
+                elif result:
+                    yield index, result
+        if fatal:
+            raise UserError(f"{fatal[0]} {_AGAIN}")
+        if unanswered:
+            raise UserError(f"{unanswered:,} message(s) have no reply. {first} {_AGAIN}")
 
-        def ask(index: int) -> tuple[int, Reply | UserError | None]:
+    def _results(self, messages: Iterable[Message], prompter: Prompter) -> Generator[_Result, None, None]:
+        """Messages are drawn by the caller's thread, and only enough of them to keep the requests going."""
+        requests, results, drawn = _Requests(), SimpleQueue[_Result](), 0
+
+        def ask(index: int, message: Message) -> None:
             try:
-                return index, self._ask(messages[index], prompter, requests)
-            except UserError as error:
-                if not isinstance(error, _Unanswered):
+                results.put((index, message, self._answer(message, prompter, requests)))
+            except Exception as error:
+                if not isinstance(error, Unanswered):
                     requests.stop.set()
-                return index, error
+                results.put((index, message, error))
 
         # Unlike an executor's, this pool's threads are not waited for at exit, so Ctrl-C ends the job at once.
         with ThreadPool(self.concurrency) as pool:
             try:
-                for index, result in pool.imap_unordered(ask, range(len(messages))):
-                    if isinstance(result, _TooLong) and self.skip_too_long:
-                        log.warning("%s is too long for the server, and counts as cut off.", messages[index].place)
-                        yield index, Reply("", cut_off=True)
-                    elif isinstance(result, UserError):
-                        if isinstance(result, _Unanswered) and not failures:
-                            log.warning("%s Going on with the other messages.", result)
-                        failures.append(result)
-                    elif result:
-                        yield index, result
+                for numbered in takewhile(lambda _: not requests.stop.is_set(), enumerate(messages)):
+                    pool.apply_async(ask, numbered)
+                    drawn += 1
+                    if drawn == 2 * self.concurrency:
+                        yield results.get()
+                        drawn -= 1
+                yield from (results.get() for _ in range(drawn))
             finally:
                 requests.hang_up()
-        if fatal := [error for error in failures if not isinstance(error, _Unanswered)]:
-            raise UserError(f"{fatal[0]} {_AGAIN}")
-        if failures:
-            raise UserError(f"{len(failures):,} message(s) have no reply. {failures[0]} {_AGAIN}")
 
-    def _ask(self, message: Message, prompter: Prompter, requests: _Requests) -> Reply | None:
-        request = {"model": self.model, "temperature": 0, "max_tokens": self.max_new_tokens, **self.extra_body}
-        failed = f"{self.url} failed on {message.place}:"
+    def _answer(self, message: Message, prompter: Prompter, requests: _Requests) -> Reply | None:
+        """Each sample is a request with a seed of its own, as not every server gives several replies to one."""
+        chat, failed = prompter.chat(message), f"{self.url} failed on {message.place}:"
+        request = {"model": self.model, "temperature": 0, "max_tokens": self.max_new_tokens, "messages": chat}
+        choices = Choices.of(message, prompter.codebook) if self.constrained else None
+        request |= grammar_fields(choices) if choices else {}
+        replies = []
+        for sample in range(self.samples or 1):
+            if self.samples:
+                seed = int(digest(self.seed, chat, sample), 16) % 2**31
+                request |= {"temperature": self.temperature, "top_p": 1, "seed": seed}
+            if not (reply := self._ask(request, failed, requests)):
+                return None
+            if choices and not (reply := kept_to(choices, reply)):
+                raise UserError(f"{failed} the reply breaks the grammar, so the server ignores it. {_NO_GRAMMAR}")
+            replies.append(reply)
+        return vote(replies) if self.samples else replies[0]
+
+    def _ask(self, request: dict[str, Any], failed: str, requests: _Requests) -> Reply | None:
+        wishes = (_LOGPROBS if self.extra_body.get("logprobs", True) else {}) if not self.samples else _UNFILTERED
+        wishes = {name: value for name, value in wishes.items() if name not in requests.refused}
         for attempt in range(self.retries + 1):
             if requests.stop.is_set():
                 return None
             pause = self.first_pause * 2**attempt * random.uniform(0.5, 1)
             try:
-                response, body = self._post(request | {"messages": prompter.chat(message)}, requests)
+                response, body = self._post({**wishes, **request, **self.extra_body}, requests)
             except (OSError, http.client.HTTPException) as error:
                 failure = UserError(f"{failed} {type(error).__name__}. Check that the server is up.")
             else:
-                if isinstance(result := _read_response(response.status, body, failed), Reply):
+                if isinstance(result := read_response(response.status, body, failed), Reply):
                     return result
                 failure = result
-                if isinstance(failure, _TooLong) or response.status not in (200, *_WORTH_RETRYING):
+                if response.status in (400, 422, 501) and not isinstance(failure, TooLong):
+                    if any(name.encode() in body for name in wishes):
+                        warn_once(f"{self.url} does not take {' or '.join(wishes)}, so requests go without them.")
+                        requests.refused.update(wishes)
+                        return self._ask(request, failed, requests)
+                    if self.constrained:
+                        failure = UserError(f"{failure} It may not take the grammar. {_NO_GRAMMAR}")
+                if isinstance(failure, TooLong) or response.status not in (200, *_WORTH_RETRYING):
                     break
                 if (asked := response.getheader("Retry-After", "")).isdecimal():
                     pause = float(asked)
@@ -161,20 +210,3 @@ class Endpoint:
                 return response, response.read()
             finally:
                 requests.sockets.remove(line)
-
-
-def _read_response(status: int, body: bytes, failed: str) -> Reply | UserError:
-    if status == 413 or (status in (400, 422, 500) and _TOO_LONG.search(body)):
-        remedy = "Shorten it, lower --max-new-tokens, or give --skip-too-long."
-        return _TooLong(f"{failed} status {status}, as the prompt is too long for the server. {remedy}")
-    if status != 200:
-        return UserError(f"{failed} status {status}. {_REMEDIES.get(status, 'See the server log.')}")
-    with suppress(ValueError, LookupError, TypeError, AttributeError):
-        choice = json.loads(body)["choices"][0]
-        output, reason = choice["message"].get("content"), choice.get("finish_reason")
-        if output is None and reason not in ("length", "content_filter"):
-            remedy = "If the server takes the answer for reasoning or a tool call, turn that parser off."
-            return _Unanswered(f"{failed} the reply's `content` is null. {remedy}")
-        if isinstance(output, str | None) and reason not in ("abort", "error"):
-            return Reply(output or "", reason not in ("stop", None))
-    return UserError(f"{failed} the answer is not a finished chat completion. See the server log.")

@@ -1,7 +1,9 @@
 """Prediction with a model on this machine. torch is imported only when there is something left to predict."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
 
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.predictions import Reply
@@ -9,7 +11,9 @@ from pvminer_fast.annotations.prompt_record import PromptRecord
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.config import PredictConfig
 from pvminer_fast.files.digests import digest
+from pvminer_fast.inference.placement import Placement
 from pvminer_fast.inference.replier import Replier
+from pvminer_fast.inference.workers import Workers
 from pvminer_fast.models.identity import Identity
 from pvminer_fast.models.source import ModelSource
 from pvminer_fast.models.support import check_supported
@@ -19,7 +23,8 @@ class LocalModel:
     """A hub name, a model folder or an adapter folder.
 
     A prompt that fills the model's context is an error; with `skip_too_long` it gets an empty, cut-off reply. So is
-    another kind of prompt than the model was trained with, unless `other_prompt` allows it.
+    another kind of prompt than the model was trained with, unless `other_prompt` allows it. `workers` is the
+    number of processes that share the messages; `auto` is one for each GPU, where that is possible and pays.
     """
 
     def __init__(
@@ -30,10 +35,14 @@ class LocalModel:
         skip_too_long: bool = False,
         base: str | None = None,
         other_prompt: bool = False,
+        workers: int | str = "auto",
     ) -> None:
         self._name, self._base, self.settings = model, base, settings or PredictConfig()
         self._other_prompt = other_prompt
-        self._replier = Replier(self.settings, skip_too_long=skip_too_long)
+        self._make_replier = partial(Replier, self.settings, skip_too_long=skip_too_long)
+        self._replier, self._placement = self._make_replier(), Placement(workers, self.settings)
+        self._workers: Workers | None = None
+        self._loaded_base: Path | None = None
 
     def switch(self, model: str, base: str | None = None) -> None:
         """Become another model. An adapter on the base that is loaded already is merged into it in place."""
@@ -43,6 +52,12 @@ class LocalModel:
     def close(self) -> None:
         """Give back the memory of whatever is loaded."""
         self._replier.close()
+        if self._workers:
+            self._workers.close()
+
+    @property
+    def constrained(self) -> bool:
+        return self.settings.constrained
 
     @cached_property
     def _source(self) -> ModelSource:
@@ -67,4 +82,14 @@ class LocalModel:
         )
 
     def replies(self, messages: Iterable[Message], prompter: Prompter) -> Iterator[tuple[int, Reply]]:
-        return self._replier.replies(self._source, messages, prompter)
+        source, stream = self._source, iter(messages)
+        if self._loaded_base not in (None, source.base):
+            self.close()  # another base may need other devices
+        self._loaded_base = source.base
+        if not (self._workers and self._workers.alive):
+            environments, stream = self._placement.choose(source, stream)
+            if not environments:
+                return self._replier.replies(source, stream, prompter)
+            self._replier.close()
+            self._workers = Workers(self._make_replier, environments)
+        return self._workers.replies(replace(source), stream, prompter)  # a copy, without what the source has cached

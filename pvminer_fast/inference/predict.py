@@ -1,78 +1,50 @@
 """Predictions for messages: in memory, or in a file that takes each as it comes, so that a stopped job continues."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-import xxhash
-from tqdm import tqdm
-
-from pvminer_fast.annotations.messages import Message, read_messages
-from pvminer_fast.annotations.outputs import check_output, write_rows
-from pvminer_fast.annotations.predictions import Reply, prediction_row, read_confidences
+from pvminer_fast.annotations.messages import Message
+from pvminer_fast.annotations.outputs import check_output
+from pvminer_fast.annotations.predictions import Reply, stored_reply
 from pvminer_fast.annotations.prompts import Prompter
-from pvminer_fast.annotations.tables import FORMAT_VERSION, Data, json_line, source_of
+from pvminer_fast.annotations.tables import Data, json_line, source_of
 from pvminer_fast.annotations.triples import serialise
 from pvminer_fast.errors import UserError
-from pvminer_fast.files.digests import digest
 from pvminer_fast.files.locks import lock_file
-from pvminer_fast.files.storage import check_version
-from pvminer_fast.files.writing import open_private
+from pvminer_fast.files.writing import open_private, write_bytes
+from pvminer_fast.inference.asking import Entry, Predictor, ask, check_prompt, count_waiting, keys_for
 from pvminer_fast.inference.endpoint import Endpoint
-from pvminer_fast.inference.grammar import Choices
-from pvminer_fast.inference.local import LocalModel
+from pvminer_fast.inference.intake import Intake
+from pvminer_fast.inference.progress import Progress
+from pvminer_fast.inference.scratch import scratch_beside
+
+CHECKED_FIRST = 20_000  # messages that are read before any is asked, so that a mistake in a small file costs no wait
+_NO_TRIPLES = Reply(serialise(()), False)  # the reply to a blank text
 
 
-class Predictor(Protocol):
-    def identity(self) -> str:
-        """Text that changes whenever the replies to the same prompts, under the same constraints, might."""
-
-    def replies(self, messages: Sequence[Message], prompter: Prompter) -> Iterator[tuple[int, Reply]]:
-        """Each message's index and reply, in any order."""
-
-
+@dataclass(frozen=True)
 class Predictions:
-    """The replies to some messages, each under a key that digests the model and the prompt."""
-
-    def __init__(self, predictor: Predictor, messages: Sequence[Message], prompter: Prompter) -> None:
-        self.predictor, self._messages, self._prompter = predictor, messages, prompter
-        if isinstance(predictor, LocalModel):
-            predictor.check(prompter, messages)
-        identity = predictor.identity()
-        keys = [xxhash.xxh3_128_hexdigest(json.dumps([identity, prompter.chat(one)]).encode()) for one in messages]
-        if isinstance(predictor, LocalModel) and predictor.settings.constrained:  # a prompt need not show constraints
-            keys = [digest(key, Choices.of(one, prompter.codebook)) for key, one in zip(keys, messages, strict=True)]
-        self.keys = keys
-        self.done = {
-            key: Reply(serialise(()), False) for key, one in zip(keys, messages, strict=True) if not one.wording
-        }
-
-    def ask(self) -> Iterator[dict[str, Any]]:
-        """Ask for what is not done, once for each prompt, and yield each reply's row as it comes."""
-        if waiting := list({key: index for index, key in enumerate(self.keys) if key not in self.done}.values()):
-            replies = self.predictor.replies([self._messages[index] for index in waiting], self._prompter)
-            for position, reply in tqdm(replies, "predict", len(waiting), unit="message", mininterval=1):
-                self.done[self.keys[waiting[position]]] = reply
-                yield self._row(waiting[position])
+    rows: Callable[[], Iterator[dict[str, Any]]]  # one for each message, in order
 
     def replies(self) -> list[Reply]:
-        return [self.done[key] for key in self.keys]
-
-    def rows(self) -> Iterator[dict[str, Any]]:
-        return map(self._row, range(len(self.keys)))
-
-    def _row(self, index: int) -> dict[str, Any]:
-        key = self.keys[index]
-        return prediction_row(self._messages[index], self.done[key], self._prompter.codebook) | {"key": key}
+        return list(map(stored_reply, self.rows()))
 
 
 def predict_messages(predictor: Predictor, messages: Sequence[Message], prompter: Prompter) -> Predictions:
     """Predict in memory. Nothing is written."""
-    predictions = Predictions(predictor, messages, prompter)
-    for _ in predictions.ask():
-        pass
-    return predictions
+    check_prompt(predictor, messages, prompter)
+    entries = list(map(Entry, count(), map(keys_for(predictor, prompter).of, messages), messages))
+    done: dict[str, Reply] = {}
+    for entry, reply in ask(predictor, entries, prompter, done, count_waiting(entries, done)):
+        done[entry.key] = reply
+    return Predictions(
+        lambda: (one.row(done[one.key] if one.message.wording else _NO_TRIPLES, prompter) for one in entries)
+    )
 
 
 def predict_file(
@@ -84,9 +56,24 @@ def predict_file(
     so for an endpoint `overwrite` keeps nothing.
     """
     check_output(output, "key", [source_of(data)])
-    predictions = Predictions(predictor, read_messages(data, None), prompter)
-    complete_file(predictions, output, overwrite=overwrite)
-    return predictions
+    try:
+        with lock_file(output), scratch_beside(output) as database:
+            given = Intake(predictor, data, prompter, database)
+            while len(given) < CHECKED_FIRST and given.read():
+                pass
+            with open_private(output) as writer, output.open("rb") as reader:
+                progress = Progress(writer, reader, database)
+                if not (overwrite and isinstance(predictor, Endpoint)):
+                    progress.load(output)
+                if not overwrite:
+                    _refuse_others(given, progress, output)
+                total = count_waiting(given.so_far(), progress) if given.ended else None
+                for entry, reply in ask(predictor, given, prompter, progress, total):
+                    progress.add(entry.row(reply, prompter), entry.position)
+                write_bytes(output, (_line(entry, progress, prompter) for entry in given.so_far()))
+    except OSError as error:
+        raise UserError(f"{error.filename or output}: {error.strerror or error}") from None
+    return Predictions(partial(_rows_in, output.absolute()))
 
 
 def predict(
@@ -96,40 +83,28 @@ def predict(
     return predict_file(predictor, data, prompter, output, overwrite=overwrite).replies()
 
 
-def complete_file(predictions: Predictions, output: Path, *, overwrite: bool = False) -> None:
-    """Take the replies that `output` holds, and add the rest to it. `check_output` must have passed it."""
-    try:
-        with lock_file(output), open_private(output) as file:
-            afresh = overwrite and isinstance(predictions.predictor, Endpoint)
-            stored, whole_bytes = ({}, 0) if afresh else _read_progress(output)
-            if (others := stored.keys() - predictions.keys) and not overwrite:
-                raise UserError(
-                    f"{output} holds {len(others)} predictions from another model, prompt or setting. "
-                    "Give another name, or --overwrite."
-                )
-            predictions.done |= stored
-            for count, row in enumerate(predictions.ask()):
-                if not count:  # not before, so that a server which is down costs no earlier prediction
-                    file.truncate(whole_bytes)
-                file.write(json_line(row))
-                file.flush()
-            write_rows(output, predictions.rows())
-    except OSError as error:
-        raise UserError(f"{error.filename or output}: {error.strerror or error}") from None
+def _refuse_others(given: Intake, progress: Progress, output: Path) -> None:
+    """Read on until each stored prediction has met its message. After a stop, that is as far as the job had come."""
+    for entry in given if progress.unclaimed else ():
+        progress.claim(entry.key)
+        if not progress.unclaimed:
+            return
+    if progress.unclaimed:
+        raise UserError(
+            f"{output} holds {progress.unclaimed} predictions from another model, prompt or setting. "
+            "Give another name, or --overwrite."
+        )
 
 
-def _read_progress(path: Path) -> tuple[dict[str, Reply], int]:
-    """The replies written so far by key, and where they end: a killed job can leave half a line after them."""
-    done, end = {}, 0
+def _line(entry: Entry, progress: Progress, prompter: Prompter) -> bytes:
+    if not entry.message.wording:
+        return json_line(entry.row(_NO_TRIPLES, prompter))
+    line, written_for = progress.find(entry.key)
+    return line if written_for == entry.position else json_line(entry.row(stored_reply(json.loads(line)), prompter))
+
+
+def _rows_in(path: Path) -> Iterator[dict[str, Any]]:
     with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n"):
-                break
-            try:
-                row = json.loads(line)
-                check_version(path, row["format_version"], FORMAT_VERSION)
-                done[row["key"]] = Reply(row["output"], row["cut_off"], read_confidences(row.get("triples")))
-            except (ValueError, LookupError, TypeError):
-                raise UserError(f"{path}, row {number} is damaged. Remove the row, or give another name.") from None
-            end += len(line)
-    return done, end
+        for row in map(json.loads, file):
+            del row["format_version"]
+            yield row

@@ -12,9 +12,12 @@ from pvminer_fast.annotations.tables import Data
 from pvminer_fast.config import PredictConfig
 from pvminer_fast.config.schema import validate
 from pvminer_fast.errors import UserError
+from pvminer_fast.inference.asking import Predictor
 from pvminer_fast.inference.endpoint import Endpoint
 from pvminer_fast.inference.local import LocalModel
-from pvminer_fast.inference.predict import Predictions, Predictor, predict_file, predict_messages
+from pvminer_fast.inference.predict import Predictions, predict_file, predict_messages
+
+_REQUESTS = 64  # under way at once, where the batch size is `auto`
 
 
 def predict_with(
@@ -29,6 +32,7 @@ def predict_with(
     base: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     skip_too_long: bool = False,
+    workers: int | str = "auto",
     endpoint: str | None = None,
     retries: int | None = None,
     timeout: float | None = None,
@@ -48,11 +52,14 @@ def predict_with(
             skip_too_long=skip_too_long,
             base=str(base) if base else None,
             other_prompt=other_prompt,
+            workers=workers,
         )
         record = predictor.prompt
     else:
         local = {
-            "constrained": settings.constrained,
+            "no_drafts": not settings.drafts,
+            "kernels": settings.kernels != "auto",
+            "workers": workers != "auto",
             "precision": settings.precision != "auto",
             "base": base,
             "other_prompt": other_prompt,
@@ -62,16 +69,10 @@ def predict_with(
             "needs a local model. Leave out either it or --endpoint.",
         )
         served |= {"skip_too_long": skip_too_long, "api_key": os.environ.get("PVMINER_API_KEY")}
-        predictor, record = (
-            Endpoint(
-                endpoint,
-                str(model),
-                settings.max_new_tokens,
-                64 if settings.batch_size == "auto" else settings.batch_size,
-                **served,
-            ),
-            PromptRecord(),
-        )
+        served |= {"constrained": settings.constrained, **settings.sampling}
+        concurrency = _REQUESTS if settings.batch_size == "auto" else settings.batch_size
+        predictor = Endpoint(endpoint, str(model), settings.max_new_tokens, concurrency, **served)
+        record = PromptRecord()
     prompter = record.prompter(
         Codebook.load(codebook) if codebook else None, str(template) if template else None, system
     )

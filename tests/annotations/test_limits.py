@@ -21,7 +21,8 @@ def files(tmp_path):
     lines = [["text"], *zip(TEXTS)]
     write_csv(tmp_path / "a.csv", lines)
     workbook(lines).save(tmp_path / "a.xlsx")
-    write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in TEXTS])
+    for name in ("a.json", "a.jsonl"):
+        write_jsonl(tmp_path / name, [{"text": text} for text in TEXTS])
     pyarrow.parquet.write_table(pyarrow.table({"text": TEXTS}), tmp_path / "a.parquet")
     return tmp_path
 
@@ -30,7 +31,8 @@ def files(tmp_path):
     ("name", "module", "limit", "value", "refusal"),
     [
         ("a.jsonl", limits, "MAX_FILE_BYTES", 100_000, "larger than"),
-        ("a.csv", limits, "MAX_WHOLE_BYTES", 100_000, "larger than"),
+        ("a.csv", limits, "MAX_FILE_BYTES", 100_000, "larger than"),
+        ("a.json", limits, "MAX_WHOLE_BYTES", 100_000, "larger than"),
         ("a.parquet", limits, "MAX_FILE_BYTES", 100_000, "row 30: unpacks to more than"),
         ("a.xlsx", workbooks, "MAX_UNPACKED_BYTES", 10_000, "unpacks to more than"),
         ("a.xlsx", workbooks, "MAX_CELLS", 20, "row 21: past the 20 rows"),

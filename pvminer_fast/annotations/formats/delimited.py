@@ -1,13 +1,12 @@
 """Rows from CSV and TSV."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from pvminer_fast.annotations.formats import limits
 from pvminer_fast.annotations.formats.grids import announce_titles, grid_records
@@ -19,9 +18,9 @@ from pvminer_fast.annotations.formats.headers import (
     names_several,
     no_header,
 )
+from pvminer_fast.annotations.formats.long_text import open_text
 from pvminer_fast.annotations.formats.rows import Records
 from pvminer_fast.errors import UserError
-from pvminer_fast.files.text_files import read_text
 
 _MARKS = ",;\t|"
 _NO_MARK = "\x1f"  # for a file of one column, whose commas all belong to the messages
@@ -43,16 +42,16 @@ class _Cut(NamedTuple):
 
 
 def csv_records(path: Path) -> Records:
-    stream = io.StringIO(read_text(path, limits.MAX_WHOLE_BYTES), newline=None)
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_CELL_CHARACTERS))
-    tops = {mark: _top(stream, mark) for mark in _MARKS}
-    header = _find_header(path, list(tops.values()))
-    announce_titles(path, [cut.cells for cut in tops[header.mark][: header.number - 1]])
-    rows = _rows(path, stream, header)
-    yield from grid_records(path, next(rows)[1], rows)
+    with open_text(path) as stream:
+        tops = {mark: _top(stream, mark) for mark in _MARKS}
+        header = _find_header(path, list(tops.values()))
+        announce_titles(path, [cut.cells for cut in tops[header.mark][: header.number - 1]])
+        rows = _rows(path, stream, header)
+        yield from grid_records(path, next(rows)[1], rows)
 
 
-def _top(stream: io.StringIO, mark: str) -> list[_Cut]:
+def _top(stream: TextIO, mark: str) -> list[_Cut]:
     stream.seek(0)
     reader, cuts, start = csv.reader(stream, delimiter=mark), [], 0
     with suppress(csv.Error):  # under the wrong separator, a quote can open a cell that never ends
@@ -91,7 +90,7 @@ def _find_header(path: Path, tops: list[list[_Cut]]) -> _Cut:
     return typed
 
 
-def _rows(path: Path, stream: io.StringIO, header: _Cut) -> Iterator[tuple[int, list[str]]]:
+def _rows(path: Path, stream: TextIO, header: _Cut) -> Iterator[tuple[int, list[str]]]:
     """The header, and the rows under it."""
     stream.seek(0)
     mark = header.mark if len(header.cells) > 1 else _NO_MARK

@@ -3,6 +3,8 @@
 import json
 import re
 from codecs import BOM_UTF8
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import pydantic_core
@@ -33,7 +35,24 @@ def json_records(path: Path) -> Records:
 
 
 def json_lines_records(path: Path) -> Records:
-    return json_records(path) if path.stat().st_size <= limits.STREAM_BYTES else _streamed(path)
+    size = path.stat().st_size
+    if size > limits.STREAM_BYTES:
+        return _streamed(path)
+    return _streamed_if_plain(path) if size > limits.SMALL_BYTES else json_records(path)
+
+
+def _streamed_if_plain(path: Path) -> Records:
+    """From the first line that is not one row in UTF-8, the file is read whole."""
+    given = 0
+    with suppress(UserError, OSError):
+        for number, record in _streamed(path):
+            if isinstance(record, list):
+                break
+            yield number, record
+            given += 1
+        else:
+            return
+    yield from islice(json_records(path), given, None)
 
 
 def _streamed(path: Path) -> Records:

@@ -7,8 +7,9 @@ from pathlib import Path
 from pvminer_fast.errors import UserError
 
 MAX_FILE_BYTES = 16 << 30  # unpacked
-MAX_WHOLE_BYTES = 4 << 30  # of CSV and JSON, which are decoded in one piece
-STREAM_BYTES = 128 << 20  # a larger JSON Lines file is read a line at a time
+MAX_WHOLE_BYTES = 4 << 30  # of JSON, which is decoded in one piece
+SMALL_BYTES = 1 << 20  # a larger CSV or JSON Lines file is read a line at a time
+STREAM_BYTES = 128 << 20  # a larger JSON Lines file is refused where it cannot be read so
 MAX_ROW_BYTES = 16 << 20
 MAX_ROWS = 10_000_000
 MAX_CELL_CHARACTERS = 1_000_000

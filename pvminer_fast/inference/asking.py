@@ -1,0 +1,78 @@
+"""Asking a predictor once for each distinct prompt of a stream of messages."""
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import chain, count, islice
+from typing import Any, NamedTuple, Protocol
+
+from tqdm import tqdm
+
+from pvminer_fast.annotations.messages import Message
+from pvminer_fast.annotations.predictions import Reply, prediction_row
+from pvminer_fast.annotations.prompts import Prompter
+from pvminer_fast.errors import UserError
+from pvminer_fast.inference.endpoint import Endpoint
+from pvminer_fast.inference.keys import Keys
+from pvminer_fast.inference.local import LocalModel
+
+
+class Predictor(Protocol):
+    def identity(self) -> str:
+        """Text that changes whenever the replies to the same prompts, under the same constraints, might."""
+
+    def replies(self, messages: Iterable[Message], prompter: Prompter) -> Iterator[tuple[int, Reply]]:
+        """Each message's index and reply, in any order. Messages are drawn as they are needed."""
+
+
+class Entry(NamedTuple):
+    position: int
+    key: str
+    message: Message
+
+    def row(self, reply: Reply, prompter: Prompter) -> dict[str, Any]:
+        return prediction_row(self.message, reply, prompter.codebook) | {"key": self.key}
+
+
+def check_prompt(predictor: Predictor, messages: Sequence[Message], prompter: Prompter) -> None:
+    if isinstance(predictor, LocalModel):
+        predictor.check(prompter, messages)
+
+
+def keys_for(predictor: Predictor, prompter: Prompter) -> Keys:
+    constrained = isinstance(predictor, LocalModel | Endpoint) and predictor.constrained
+    return Keys(predictor.identity(), prompter, constrained=constrained)
+
+
+def count_waiting(entries: Iterable[Entry], done: Container[str]) -> int:
+    return len({entry.key for entry in entries if entry.message.wording and entry.key not in done})
+
+
+def ask(
+    predictor: Predictor, entries: Iterable[Entry], prompter: Prompter, done: Container[str], total: int | None
+) -> Iterator[tuple[Entry, Reply]]:
+    """Ask once for each prompt that is not `done`, where the caller puts each reply.
+
+    A bad row ends the input, and is raised when the replies under way have come.
+    """
+    asked: dict[int, Entry] = {}
+    under_way: set[str] = set()
+    refusals: list[UserError] = []
+
+    def waiting() -> Iterator[Message]:
+        indices = count()
+        try:
+            for entry in entries:
+                if entry.key not in under_way and entry.key not in done and entry.message.wording:
+                    under_way.add(entry.key)
+                    asked[next(indices)] = entry
+                    yield entry.message
+        except UserError as error:
+            refusals.append(error)
+
+    messages = waiting()
+    if first := list(islice(messages, 1)):
+        replies = predictor.replies(chain(first, messages), prompter)
+        for index, reply in tqdm(replies, "predict", total, unit="message", mininterval=1):
+            yield asked[index], reply
+            under_way.remove(asked.pop(index).key)
+    if refusals:
+        raise UserError(f"{refusals[0]} The replies so far are kept, and the same command then continues.")
