@@ -10,15 +10,19 @@ from collections.abc import Callable
 from functools import cache
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from pvminer_fast.batching.micro_batch import build_micro_batch
 from pvminer_fast.config import ObjectiveConfig
-from pvminer_fast.models.shapes import MODELS
+from pvminer_fast.inference.schedule import pages_for
+from pvminer_fast.models.shapes import MODELS, ModelShape
 from pvminer_fast.planning.workloads import WORKLOADS, make_examples
 from pvminer_kernels import TreeLayout, lora_mlp, tiles, token_logprobs, tree_attention
+from pvminer_kernels.paged import PagedLayout, Segment, paged_attention
 from pvminer_kernels.probe import Probe
+from pvminer_kernels.sizes import PAGE
 
 # Rows, columns, warps and stages.
 _QUERY_TILES = "128,64,8,3 128,64,8,2 128,128,8,2 128,128,8,3 64,64,4,3 64,64,4,2 128,32,8,3 64,32,4,3 64,32,4,2"
@@ -27,6 +31,7 @@ CANDIDATES = {
     "attention": _QUERY_TILES,
     "attention_queries": _QUERY_TILES,
     "attention_keys": "32,128,8,3 64,128,8,2 64,128,8,3 32,64,4,3 32,64,4,2 64,64,4,2 16,128,8,3 16,64,4,3 64,64,8,2",
+    "paged_attention": "64,64,4,3 64,64,4,2 128,64,8,3 128,64,8,2 128,64,4,2 128,64,4,3 64,32,4,3 32,64,4,2 16,64,4,2",
     "swiglu": "64,64,4,1 64,128,4,1 64,128,8,1 128,64,8,1 32,128,4,1 16,256,4,1 32,256,8,1 64,64,8,1",
     "swiglu_backward": "32,64,4,3 32,64,4,1 32,64,4,2 16,64,4,3 16,64,4,4 32,128,8,3 16,128,8,3 16,128,4,3 64,64,4,2",
 }
@@ -34,9 +39,26 @@ _NAMES = {"head": ("exponentials", "logit_gradients")}  # in a profile, where th
 _CASES = (("qwen2.5-1.5b", "pv-miner"), ("qwen2.5-1.5b", "chat"), ("llama-3.1-8b", "pv-miner"))
 
 
+def _decoding_pass(shape: ModelShape, probe: Probe, instruction: int) -> Callable[[], object]:
+    """256 rows that each feed 8 tokens after 120 of their own."""
+    rows, fed, own, shared = 256, 8, 128, pages_for(instruction)
+    starts = range(shared, shared + rows * pages_for(own), pages_for(own))
+    leaves = [
+        Segment(at * fed, (at + 1) * fed, instruction, own, range(page, page + starts.step))
+        for at, page in enumerate(starts)
+    ]
+    trunk = [[Segment(0, rows * fed, 0, instruction, range(shared))]] if instruction else []
+    layout = PagedLayout([*trunk, leaves], np.tile(np.arange(own - fed, own) + instruction, rows))
+    query = probe.normal(rows * fed, shape.heads, shape.head_size, trainable=False)
+    key, value = probe.normal(2, shape.kv_heads, starts.stop * PAGE, shape.head_size, trainable=False)
+    return lambda: paged_attention(query, key, value, layout)
+
+
 @cache
 def _forward_and_backward(family: str, model: str, workload: str) -> Callable[[], object]:
     shape, probe = MODELS[model], Probe(torch.device("cuda"), torch.bfloat16)
+    if family == "paged":
+        return _decoding_pass(shape, probe, WORKLOADS[workload].instruction)
     examples = make_examples(WORKLOADS[workload], shape.vocabulary, WORKLOADS[workload].examples)
     edges = build_micro_batch(examples, ObjectiveConfig(name=WORKLOADS[workload].objective)).edges  # type: ignore[arg-type]
     tokens = len(edges.tree.tokens)
