@@ -39,8 +39,10 @@ def predict(
     precision: Annotated[Literal["auto", "bf16", "fp32"], typer.Option(help="Of a local model.")] = _DEFAULTS.precision,
     constrained: Annotated[bool, typer.Option(help="Let the model write only valid answers.")] = False,
     samples: Annotated[int | None, typer.Option(min=1, help="Vote over this many sampled answers.")] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Of the samples.")] = _DEFAULTS.seed,
-    temperature: Annotated[float, typer.Option(help="Of the samples.")] = _DEFAULTS.temperature,
+    seed: Annotated[int | None, typer.Option(min=0, help="Of the samples.", show_default=str(_DEFAULTS.seed))] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="Of the samples.", show_default=str(_DEFAULTS.temperature))
+    ] = None,
     drafts: Annotated[bool, typer.Option(help="Verify several likely tokens in each pass.")] = _DEFAULTS.drafts,
     kernels: Annotated[Literal["auto", "triton", "torch"], typer.Option(help="Of a local model.")] = _DEFAULTS.kernels,
     workers: Annotated[str, typer.Option(help="Processes that share the messages; `auto` is one a GPU.")] = "auto",

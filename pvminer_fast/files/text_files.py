@@ -22,6 +22,10 @@ def read_text(path: Path, limit: int = MAX_SETTINGS_BYTES) -> str:
 
 
 def decode(data: bytes, source: str | Path) -> str:
+    return data.decode(encoding_of(data, source))
+
+
+def encoding_of(data: bytes, source: str | Path) -> str:
     # With no sample to judge, the library takes the first encoding that fits. Given one, it can prefer Windows-1252
     # for valid UTF-8 with a few symbols.
     found = charset_normalizer.from_bytes(
@@ -31,7 +35,7 @@ def decode(data: bytes, source: str | Path) -> str:
         raise UserError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     if found.encoding == "cp1252":
         _warn_once(str(source))
-    return str(found)
+    return "utf_8_sig" if found.encoding == "utf_8" else found.encoding
 
 
 @lru_cache

@@ -7,6 +7,7 @@ the request, so only its status is shown.
 import http.client
 import json
 import logging
+import math
 import random
 import socket
 import threading
@@ -83,6 +84,8 @@ class Endpoint:
             valid = False
         if not valid:
             raise UserError("--endpoint must look like http://HOST:PORT/v1. A key goes in PVMINER_API_KEY.")
+        if self.retries < 0 or not 0 < self.timeout < math.inf:
+            raise UserError("--retries must be 0 or more, and --timeout a number of seconds above 0.")
         if fixed := [name for name, value in _FIXED.items() if self.extra_body.get(name, value) != value]:
             raise UserError(f"--extra-body cannot set `{fixed[0]}`. Leave it out.")
         ours = {"--samples": ["temperature", "seed"]} if self.samples else {}

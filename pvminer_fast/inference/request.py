@@ -1,7 +1,7 @@
 """From the options of `predict`, on the command line or in Python, to its predictions."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,13 @@ def predict_with(
 ) -> Predictions:
     """`decoding` holds keys of the config's `predict` section."""
     predictor: Predictor
+    decoding = {name: value for name, value in decoding.items() if value is not None}
+    if "samples" not in decoding:
+        _refuse(
+            [name for name in ("seed", "temperature") if name in decoding], "needs --samples. Give both or neither."
+        )
+    if overwrite and output is None:
+        raise UserError("--overwrite needs an output.")
     settings = validate(PredictConfig, decoding, "predict")
     options: dict[str, Any] = {"retries": retries, "timeout": timeout, "extra_body": extra_body}
     served = {name: value for name, value in options.items() if value is not None}
@@ -65,7 +72,7 @@ def predict_with(
             "other_prompt": other_prompt,
         }
         _refuse(
-            {name: value for name, value in local.items() if value},
+            [name for name, value in local.items() if value],
             "needs a local model. Leave out either it or --endpoint.",
         )
         served |= {"skip_too_long": skip_too_long, "api_key": os.environ.get("PVMINER_API_KEY")}
@@ -76,12 +83,15 @@ def predict_with(
     prompter = record.prompter(
         Codebook.load(codebook) if codebook else None, str(template) if template else None, system
     )
-    if output is not None:
+    try:
+        if output is None:
+            return predict_messages(predictor, read_messages(data, None), prompter)
         return predict_file(predictor, data, prompter, Path(output).expanduser(), overwrite=overwrite)
-    _refuse({"overwrite": True} if overwrite else {}, "needs an output.")
-    return predict_messages(predictor, read_messages(data, None), prompter)
+    finally:
+        if isinstance(predictor, LocalModel):  # a notebook keeps an error's frames, and would keep the workers too
+            predictor.close()
 
 
-def _refuse(given: Mapping[str, object], why: str) -> None:
+def _refuse(given: Iterable[str], why: str) -> None:
     for name in given:
         raise UserError(f"--{name.replace('_', '-')} {why}")

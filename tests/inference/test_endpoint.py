@@ -221,7 +221,9 @@ def test_a_caller_that_stops_hangs_up_on_the_server(data):
     ("option", "served", "named"),
     [
         ("--precision=fp32", True, "--precision needs a local model"),
-        ("--constrained", True, "--constrained needs a local model"),
+        ("--no-drafts", True, "--no-drafts needs a local model"),
+        ("--kernels=torch", True, "--kernels needs a local model"),
+        ("--workers=2", True, "--workers needs a local model"),
         ('--extra-body={"messages": []}', True, "cannot set `messages`"),
         ('--extra-body={"stream": true}', True, "cannot set `stream`"),
         ('--extra-body={"top_k": 1}', False, "--extra-body needs --endpoint"),

@@ -1,36 +1,38 @@
 """A text file of any size, decoded as it is read."""
 
-import codecs
 import io
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
 from pvminer_fast.annotations.formats import limits
-from pvminer_fast.annotations.formats.rows import warn_once
 from pvminer_fast.errors import UserError
-from pvminer_fast.files.text_files import read_text
+from pvminer_fast.files.text_files import encoding_of, read_text
+
+_SAMPLE_BYTES = 1 << 20  # even, as UTF-16 needs
 
 
-def open_text(path: Path) -> TextIO:
-    """In the encoding that `read_text` would find, which can depend on the file's last byte."""
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
     if path.stat().st_size <= limits.SMALL_BYTES:
-        return io.StringIO(read_text(path), newline=None)
+        yield io.StringIO(read_text(path), newline=None)
+        return
     try:
-        encoding = _encoding(path)
+        with path.open("rb") as file:
+            encoding = encoding_of(_sample(file), path)
+        with path.open(encoding=encoding) as text:
+            yield text
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}. Check the path.") from None
-    if encoding == "cp1252":
-        warn_once(f"{path} is not UTF-8, and is read as Windows-1252. If it is in another encoding, save it as UTF-8.")
-    return path.open(encoding=encoding)
+    except UnicodeError:
+        raise UserError(f"{path} does not keep to the encoding that it starts in. Save it as UTF-8.") from None
 
 
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    for encoding in ["utf_16"] if wide else ["utf_8_sig", "cp1252"]:
-        with suppress(UnicodeError), path.open(encoding=encoding, newline="") as text:
-            while text.read(1 << 20):
-                pass
-            return encoding
-    raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+def _sample(file: BinaryIO) -> bytes:
+    """The first block that is more than ASCII. It ends on two ASCII bytes, which split no character in any encoding."""
+    blocks = iter(lambda: file.read(_SAMPLE_BYTES), b"")
+    sample = bytearray(next((block for block in blocks if not block.isascii()), b""))
+    while not sample[-2:].isascii() and (more := file.read(2)):
+        sample += more
+    return bytes(sample)
