@@ -62,7 +62,7 @@ class Workers:
         for line in busy:
             _send(line, list(islice(messages, _SHARE)))
         while busy:
-            for line in wait(busy):
+            for line in list[Any](wait(busy)):
                 match self._receive(line):
                     case "more":
                         _send(line, [] if failures else list(islice(messages, _SHARE)))
