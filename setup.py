@@ -11,7 +11,7 @@ setup(
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",
-    python_requires=">=3.11",
+    python_requires=">=3.12",  # offline GPU hosts have it; development and CI use .python-version
     packages=[*find_packages(include=["pvminer_fast*"]), *find_packages("kernels"), "pvminer_fast.configs"],
     package_dir={"pvminer_kernels": "kernels/pvminer_kernels", "pvminer_fast.configs": "configs"},
     package_data={"": ["py.typed", "**/*.yaml", "**/*.json", "**/*.jsonl", "**/*.jinja", "**/*.md"]},
@@ -37,6 +37,7 @@ setup(
         "rich>=13",
         "safetensors>=0.6",
         "scipy>=1.13",
+        "sentencepiece>=0.2",
         "tensorboard>=2.18",
         "tokenizers>=0.22",
         "torch>=2.11",
@@ -50,6 +51,7 @@ setup(
         "flash-attn": ["flash-attn-4>=4.0.0b43"],
         "dev": [
             "fastapi",
+            "gguf",
             "hypothesis",
             "import-linter",
             "mistral-common",

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
 from statistics import median
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
@@ -27,13 +27,12 @@ from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.commands.tables import print_table
 from pvminer_fast.config import Config
 
-T = TypeVar("T")
 SIZES = [(1100, 3300), (11_000, 3300), (1100, 30_000), (100_000, 3300)]  # messages, and the instruction's tokens
 _TEN_TOKENS = "Read the message and label each part of it. "
 _STEPS = 50
 
 
-def _in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+def _in_new_process[T](function: Callable[..., T], *arguments: Any) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         return pool.submit(function, *arguments).result()
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from pvminer_fast.annotations.formats import limits
 from pvminer_fast.annotations.formats.arrow import dataset_records, parquet_records
@@ -20,7 +20,7 @@ from pvminer_fast.files.storage import check_version
 
 __all__ = ["DATA_FOLDER", "FORMAT_VERSION", "Data", "Row", "fold", "json_line", "read_rows", "resolve", "source_of"]
 
-Data: TypeAlias = str | PathLike[str] | Iterable[Any]  # a path; or texts, dict rows, a DataFrame, a Series or a Dataset
+type Data = str | PathLike[str] | Iterable[Any]  # a path; or texts, dict rows, a DataFrame, a Series or a Dataset
 
 DATA_FOLDER = Path(__file__).with_name("data")
 FORMAT_VERSION = 1  # of the rows that we write: messages, pairs and predictions

@@ -6,9 +6,19 @@ from functools import partial
 
 from pvminer_fast.annotations.example import AnswerTurn, Example
 from pvminer_fast.batching.tokens import Answer, ChatTokenizer, PromptIds, TokenizedExample
-from pvminer_fast.files.digests import digest
+from pvminer_fast.files.digests import digest, file_digest
 from pvminer_fast.files.memo import is_remembering, once
 from pvminer_fast.models.chat import QUESTION
+from pvminer_fast.models.source import ModelSource
+
+_FILES = ("tokenizer*", "chat_template*", "*_tokens*", "vocab*", "merges*")
+
+
+def tokenizer_once(source: ModelSource) -> ChatTokenizer:
+    """For using a model. Within a run, adapters share one, as each holds a copy of the same files."""
+    folder = source.tokenizer_folder
+    files = [(path.name, file_digest(path)) for name in _FILES for path in sorted(folder.glob(name)) if path.is_file()]
+    return once(("using", source.base, source.is_tuned, bool(source.record), *files), partial(ChatTokenizer, source))
 
 
 def tokenize_once(tokenizer: ChatTokenizer, examples: Sequence[Example]) -> list[TokenizedExample]:

@@ -25,7 +25,7 @@ def step_count(examples: int, training: TrainingConfig) -> int:
 def step_examples(examples: Examples, config: Config) -> Iterator[Examples]:
     """The examples of each step. They depend on the seed alone, not on ranks or micro-batches."""
     size = config.training.examples_per_step
-    epochs = (np.random.default_rng([config.seed, epoch]).permutation(len(examples)) for epoch in count())
+    epochs = (np.random.default_rng([config.seed, epoch]).permutation(len(examples)).tolist() for epoch in count())
     steps = ([examples[i] for i in order[at : at + size]] for order in epochs for at in range(0, len(order), size))
     return islice(steps, step_count(len(examples), config.training))
 
@@ -71,7 +71,7 @@ def distribute(examples: Examples, ranks: int, budget: int) -> list[list[Example
             best = grown.argmin()
             if members[best] and grown[best] > budget:
                 break
-            members[best].append(examples[index])
+            members[best].append(examples[int(index)])
             loads[best], already_there[best] = grown[best], np.maximum(already_there[best], shared[index])
         else:
             by_load: list[Examples] = [members[index] for index in np.argsort(-loads, kind="stable")]

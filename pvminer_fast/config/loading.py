@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from pvminer_fast.config.root import Config
 from pvminer_fast.config.schema import merge, validate
@@ -11,7 +11,7 @@ from pvminer_fast.config.yaml_text import parse_yaml
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.text_files import read_text
 
-ConfigSource: TypeAlias = str | PathLike[str] | Mapping[str, Any] | Config
+type ConfigSource = str | PathLike[str] | Mapping[str, Any] | Config
 
 
 def shipped_configs() -> dict[str, Path]:

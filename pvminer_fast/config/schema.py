@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -31,9 +31,6 @@ class Section(BaseModel):
         return values
 
 
-SectionT = TypeVar("SectionT", bound=Section)
-
-
 def with_numbers(value: Any) -> Any:
     """For settings that have no schema here: YAML takes `5e8` for text, as it has no point."""
     if isinstance(value, dict):
@@ -43,7 +40,7 @@ def with_numbers(value: Any) -> Any:
     return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
 
 
-def validate(kind: type[SectionT], values: Any, source: str | Path) -> SectionT:
+def validate[SectionT: Section](kind: type[SectionT], values: Any, source: str | Path) -> SectionT:
     """Build `kind`, or raise a UserError with a line for each bad key."""
     if "version" in kind.model_fields and isinstance(values, dict) and isinstance(values.get("version"), int):
         check_version(Path(source), values["version"], kind.model_fields["version"].default)

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 _KEPT: ContextVar[dict[Hashable, Any] | None] = ContextVar("kept", default=None)
 
 
@@ -23,7 +22,7 @@ def is_remembering() -> bool:
     return _KEPT.get() is not None
 
 
-def once(key: Hashable, make: Callable[[], T]) -> T:
+def once[T](key: Hashable, make: Callable[[], T]) -> T:
     """What `make` gave for this key within `remembering`. Outside it, nothing is kept."""
     if (kept := _KEPT.get()) is None:
         return make()

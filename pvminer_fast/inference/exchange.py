@@ -9,9 +9,11 @@ from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.annotations.triples import Triple, serialise
-from pvminer_fast.batching.tokens import ChatTokenizer, PromptIds
+from pvminer_fast.batching.remembered import tokenizer_once
+from pvminer_fast.batching.tokens import PromptIds
 from pvminer_fast.config import PredictConfig
 from pvminer_fast.errors import UserError
+from pvminer_fast.files.memo import once
 from pvminer_fast.inference.confidence import Speller, confidences
 from pvminer_fast.inference.constrained import ConstrainedRow, Grammars
 from pvminer_fast.inference.drafts import Drafter
@@ -32,7 +34,7 @@ class Exchange:
     def __init__(
         self, source: ModelSource, prompter: Prompter, settings: PredictConfig, *, skip_too_long: bool
     ) -> None:
-        self._chat, self._prompter, self._settings = ChatTokenizer(source), prompter, settings
+        self._chat, self._prompter, self._settings = tokenizer_once(source), prompter, settings
         self._skip_too_long, self._context = skip_too_long, source.context_length
         self._stops, self._spell = frozenset(self._chat.stop_ids), Speller(self._chat.tokenizer.backend_tokenizer)
         self._grammars = Grammars(self._chat, prompter.codebook) if settings.constrained else None
@@ -79,6 +81,10 @@ class Exchange:
         return vote(replies) if self._settings.samples else replies[0]
 
     def drafter(self) -> Drafter:
+        """Within a run, each adapter starts with what was learnt from the replies of those before it."""
+        return once(("drafter", self._chat, self._prompter.codebook.model_dump_json()), self._new_drafter)
+
+    def _new_drafter(self) -> Drafter:
         """From made-up answers that have each label at the start, in the middle and at the end."""
         book, spans = self._prompter.codebook, cycle(_SPANS)
         labels = [(code, sub_code) for code in book.codes for sub_code in book.sub_codes_of(code)][:_MOST_LABELS]

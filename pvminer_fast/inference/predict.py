@@ -1,6 +1,7 @@
 """Predictions for messages: in memory, or in a file that takes each as it comes, so that a stopped job continues."""
 
 import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -72,7 +73,9 @@ def predict_file(
                     progress.add(entry.row(reply, prompter), entry.position)
                 write_bytes(output, (_line(entry, progress, prompter) for entry in given.so_far()))
     except OSError as error:
-        raise UserError(f"{error.filename or output}: {error.strerror or error}") from None
+        if error.strerror != os.strerror(error.errno or 0):
+            raise  # a library's own words, which could quote a message
+        raise UserError(f"{error.filename or output}: {error.strerror}") from None
     return Predictions(partial(_rows_in, output.absolute()))
 
 

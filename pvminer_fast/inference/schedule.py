@@ -84,7 +84,7 @@ class Schedule:
         message.request = request
         for row, size in zip(rows, sizes[2:], strict=True):
             leaf = self._add(message, message.start + len(shared), own + row.answer, size)
-            leaf.row, leaf.draft = row, self._drafter and Draft(self._drafter, rest)
+            leaf.row, leaf.draft = row, Draft(self._drafter, rest) if self._drafter else None
         self.rows += len(rows)
         return True
 

@@ -6,13 +6,11 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import xxhash
 
 from pvminer_fast.errors import UserError
 
-T = TypeVar("T")
 _SETTINGS = "PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; PRAGMA temp_store=MEMORY; PRAGMA cache_size=-16384; BEGIN"
 
 
@@ -30,7 +28,7 @@ def scratch_beside(path: Path) -> Iterator[sqlite3.Connection]:
         raise UserError(f"{path.parent}: {error}. Make room there; the same command then continues.") from None
 
 
-class Shelf(Generic[T]):
+class Shelf[T]:
     """A dict in a table. A key is set once, and is known by its `repr`."""
 
     def __init__(self, database: sqlite3.Connection, name: str) -> None:

@@ -1,11 +1,9 @@
 """Recording CUDA graphs, and the few sizes that their inputs are padded to."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-
-T = TypeVar("T")
 
 
 def padded_size(size: int, least: int, steps: int) -> int:
@@ -19,7 +17,7 @@ class GraphPool:
     def __init__(self) -> None:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
-    def record(self, work: Callable[[], T]) -> tuple[Any, T]:
+    def record[T](self, work: Callable[[], T]) -> tuple[Any, T]:
         """Not with `torch.cuda.graph`, which empties the allocator's cache each time."""
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()

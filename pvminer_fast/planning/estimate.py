@@ -74,7 +74,7 @@ def _heavy(job: Job, size: int, budget: int) -> list[Work]:
     longest = max(
         (random.choice(len(sizes), size, replace=False) for _ in range(_DRAWS)), key=lambda at: sizes[at].sum()
     )
-    [group], *_ = distribute([job.examples[index] for index in longest], 1, budget)
+    [group], *_ = distribute([job.examples[index] for index in longest.tolist()], 1, budget)
     return [_work(examples, job.config.objective) for examples in (group, [job.examples[int(sizes.argmax())]])]
 
 

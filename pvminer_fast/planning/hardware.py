@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self
 
 from pvminer_fast.errors import UserError
 
@@ -41,10 +41,8 @@ INTERCONNECTS = {
 # Assumed, not measured: the share of a link's rate that a large collective gets, and a ring's delay at each rank.
 LINK_EFFICIENCY, HOP_SECONDS = 0.7, 5e-6
 
-Entry = TypeVar("Entry")
 
-
-def look_up(table: Mapping[str, Entry], name: str, option: str) -> Entry:
+def look_up[Entry](table: Mapping[str, Entry], name: str, option: str) -> Entry:
     if name.lower() not in table:
         nearest = difflib.get_close_matches(name.lower(), table, n=1)
         hint = f"Did you mean `{nearest[0]}`? " if nearest else ""

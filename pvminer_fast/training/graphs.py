@@ -88,7 +88,7 @@ class DecoderGraphs:
         leaf = size.adapter.detach().requires_grad_()
         forward, hidden = self._pool.record(lambda: self._decoder(leaf, size.inputs, size.layout))
         size.hidden, size.upstream = hidden.detach(), torch.empty_like(hidden)
-        backward, (size.gradient,) = self._pool.record(lambda: torch.autograd.grad(hidden, leaf, size.upstream))
+        backward, size.gradient = self._pool.record(lambda: torch.autograd.grad(hidden, leaf, size.upstream)[0])
         size.graphs = [forward, backward]
 
 

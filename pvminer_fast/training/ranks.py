@@ -7,14 +7,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from pvminer_fast.errors import UserError
 
-T = TypeVar("T")
 _FROM_SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS"}
 _SET_HERE = (*_FROM_SLURM, "GLOO_SOCKET_IFNAME")
 _own_group = False  # a group that the caller made is the caller's to close
@@ -114,7 +113,7 @@ def local_count() -> int:
     )
 
 
-def from_all(value: T) -> list[T]:
+def from_all[T](value: T) -> list[T]:
     """Every rank's value, in order."""
     if count() == 1:
         return [value]
@@ -131,7 +130,7 @@ def on_any(flag: bool) -> bool:
     return bool(flags.item())
 
 
-def on_first(action: Callable[[], T]) -> T:
+def on_first[T](action: Callable[[], T]) -> T:
     """Run `action` on the first rank, and give every rank its result, its UserError or its OSError."""
     outcome: list[Any] = [None]
     if rank() == 0:

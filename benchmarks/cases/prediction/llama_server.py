@@ -35,7 +35,7 @@ class _Client:
 
     def ask(self, route: str, body: dict[str, Any] | None = None) -> Any:
         with closing(HTTPConnection("127.0.0.1", self.port)) as connection:
-            connection.request("GET" if body is None else "POST", route, body and json.dumps(body))
+            connection.request("GET" if body is None else "POST", route, None if body is None else json.dumps(body))
             response = connection.getresponse()
             if response.status != 200:
                 raise ConnectionError(response.read().decode())
