@@ -31,7 +31,9 @@ def _steps(model: str, seconds: float, repeats: int, workloads: Sequence[str] = 
 def _peer(side: str, model: str, seconds: float, workloads: Sequence[str] = MAIN_WORKLOADS, **more: Any) -> Case:
     target = {"trl": ".peer_steps:trl_steps", "unsloth": ".unsloth_steps:unsloth_steps"}[side]
     arguments = {"model": model, "workloads": workloads, **more}
-    return Case(f"{side}/{model}", target, seconds, arguments, distributed=side == "trl", packages=(side,))
+    case = Case(f"{side}/{model}", target, seconds, arguments, distributed=side == "trl", packages=(side,))
+    python = os.environ.get("UNSLOTH_PYTHON") if side == "unsloth" else None
+    return replace(case, python=python, packages=()) if python else case
 
 
 def _head(name: str, seconds: float, sides: Sequence[str], packages: tuple[str, ...] = (), **more: Any) -> Case:
@@ -108,8 +110,8 @@ def gpu_cases() -> list[Case]:
         Case("attention", ".attention:attention", 15, {"models": (SMALL, LARGE), "workloads": MAIN_WORKLOADS}),
         _ours("layouts", 20, SMALL, layouts, 4),
         _steps(MIDDLE, 28, 6),
-        _peer("unsloth", SMALL, 400),
-        _peer("unsloth", LARGE, 500),
+        _peer("unsloth", SMALL, 90),
+        _peer("unsloth", LARGE, 130),
         _head("cce", 25, ["cce"], packages=("cut_cross_entropy",)),
         Case("job/" + SMALL, ".job:job", 110, {"model": SMALL, "workload": "pv-miner", "examples": 1100}),
         _peer("trl", MIDDLE, 75),

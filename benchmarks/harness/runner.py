@@ -39,6 +39,7 @@ class Case:
     distributed: bool = False  # under a launcher, whether every rank takes part or only the first
     packages: tuple[str, ...] = ()  # optional peers that it needs
     lacking: str = ""  # something else that it needs, and this machine does not have
+    python: str = sys.executable  # that of another environment, for a peer whose libraries clash with ours
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def free_port() -> int:
 
 def _start(case: Case, log: IO[str]) -> subprocess.Popen[bytes]:
     kept = {key: value for key, value in os.environ.items() if case.distributed or key not in _LAUNCHER_VARIABLES}
-    command = [sys.executable, "-m", "benchmarks.harness.worker", case.target]
+    command = [case.python, "-m", "benchmarks.harness.worker", case.target]
     environment = kept | _OFFLINE | _QUIET | _SETTINGS
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, cwd=ROOT)
 

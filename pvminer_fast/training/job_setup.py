@@ -4,24 +4,16 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
-import psutil
 import torch
 
 from pvminer_fast.config import Config
 from pvminer_fast.models.adapter import AdapterLayout
 from pvminer_fast.models.kernel_choice import Kernels, choose_kernels
 from pvminer_fast.models.memory import MemoryModel
-from pvminer_fast.models.precision import choose_dtype
+from pvminer_fast.models.precision import choose_dtype, free_memory
 from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.training import ranks
 from pvminer_kernels.probe import Probe
-
-
-def _free_memory(device: torch.device) -> float:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        return torch.cuda.mem_get_info()[0] + cached
-    return 0.5 * psutil.virtual_memory().available / ranks.local_count()
 
 
 @dataclass(frozen=True)
@@ -52,7 +44,7 @@ class Setup:
         dtype = choose_dtype(training.precision, device, training.kernels)
         warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")  # addressed to kernel authors
         kernels = kernels or choose_kernels(training.kernels, Probe(device, dtype), shape, rank)
-        memory = min(ranks.from_all(_free_memory(device)))
+        memory = min(ranks.from_all(free_memory(device) / (1 if device.type == "cuda" else ranks.local_count())))
         model = MemoryModel(shape, rank, ranks.count(), dtype.itemsize, fused=kernels.layers == "triton")
         return cls(config, device, dtype, kernels, adapter, model.placed(config, memory), memory)
 
