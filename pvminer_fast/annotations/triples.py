@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -110,6 +111,7 @@ def _mended(text: str) -> Any:
     return None
 
 
+@lru_cache(maxsize=256)
 def _key(name: str) -> str | None:
     return _KEY_OF.get(re.sub(r"[\W_]", "", name).lower())
 

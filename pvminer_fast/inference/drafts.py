@@ -16,7 +16,7 @@ from pvminer_fast.batching.tokens import Answer
 COPY, OTHER, START = -1, -2, -3
 _CONTEXTS = (14, 7, 3, 1)  # symbols; the longest that has been seen often enough counts
 _ENOUGH = 3
-_LESSONS = 2000  # replies that are learnt from, which bounds the counts' memory
+_LESSONS = 500  # replies that are learnt from; more cost the host time, and hardly improve the guesses
 _SPACES = ("\u0120", "\u2581", "")  # as byte-level tokenizers and SentencePiece spell one, or none
 
 

@@ -4,7 +4,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -72,7 +72,7 @@ def decoding(model: Any, pieces: list[str], task: Task, **options: Any) -> Itera
 @contextmanager
 def _without_layers(pieces: list[str], task: Task) -> Iterator[Decode]:
     """What the host does for a GPU: the decoder at a GPU's batch sizes, with no layers and next to no head."""
-    shape = MODELS["tiny"]
+    shape = replace(MODELS["tiny"], vocabulary=2)
 
     def no_layers(_: passes.Passes, inputs: torch.Tensor, layout: PagedLayout) -> torch.Tensor:
         layout.tables(inputs.device, _GROUP, _TILES)
