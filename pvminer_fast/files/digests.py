@@ -10,7 +10,7 @@ import xxhash
 
 from pvminer_fast.files.memo import once
 
-KNOWN: dict[str, str] = {}  # the digests of large files that this process has read or been told, by `_stamp`
+KNOWN: dict[str, str] = {}  # the digests of large files that this process has read or been told, by `file_stamp`
 
 
 def digest(*values: Any) -> str:
@@ -18,10 +18,11 @@ def digest(*values: Any) -> str:
 
 
 def file_digest(path: Path) -> str:
-    return once(("digest", path.resolve(), _stamp(path)), partial(_read_digest, path))
+    return once(("digest", path.resolve(), file_stamp(path)), partial(_read_digest, path))
 
 
-def _stamp(path: Path) -> str:
+def file_stamp(path: Path) -> str:
+    """Changes when the file does, without reading it."""
     status = path.stat()
     return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
 
@@ -38,7 +39,7 @@ def remembered_digests(paths: Sequence[Path], known: dict[str, str] = KNOWN) -> 
     """Of large files. `known` and this process each keep a digest for as long as its file stays untouched."""
     digests = []
     for path in paths:
-        stamp = _stamp(path)
+        stamp = file_stamp(path)
         known[stamp] = KNOWN[stamp] = known.get(stamp) or KNOWN.get(stamp) or file_digest(path)
         digests.append(known[stamp])
     return digests

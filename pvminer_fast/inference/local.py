@@ -24,7 +24,8 @@ class LocalModel:
 
     A prompt that fills the model's context is an error; with `skip_too_long` it gets an empty, cut-off reply. So is
     another kind of prompt than the model was trained with, unless `other_prompt` allows it. `workers` is the
-    number of processes that share the messages; `auto` is one for each GPU, where that is possible and pays.
+    number of processes that share the messages; `auto` is one for each GPU, where that is possible and pays. With
+    `apart`, only workers use the GPUs, so that `close` leaves nothing on them.
     """
 
     def __init__(
@@ -36,11 +37,12 @@ class LocalModel:
         base: str | None = None,
         other_prompt: bool = False,
         workers: int | str = "auto",
+        apart: bool = False,
     ) -> None:
         self._name, self._base, self.settings = model, base, settings or PredictConfig()
         self._other_prompt = other_prompt
         self._make_replier = partial(Replier, self.settings, skip_too_long=skip_too_long)
-        self._replier, self._placement = self._make_replier(), Placement(workers, self.settings)
+        self._replier, self._placement = self._make_replier(), Placement(workers, self.settings, apart=apart)
         self._workers: Workers | None = None
         self._loaded_base: Path | None = None
 

@@ -14,21 +14,25 @@ WORTH_SHARING = 2048  # answers; one GPU should write fewer in about the time th
 
 
 class Placement:
-    def __init__(self, workers: int | str, settings: PredictConfig) -> None:
+    """With `apart`, this process never uses a GPU itself, as it could not give up its CUDA context afterwards."""
+
+    def __init__(self, workers: int | str, settings: PredictConfig, *, apart: bool = False) -> None:
         if workers != "auto" and not (str(workers).isdecimal() and int(workers)):
             raise UserError("--workers must be `auto` or a whole number from 1.")
         self._wanted, self._settings = None if workers == "auto" else int(workers), settings
+        self._apart = apart
         self._fits: dict[Path, bool] = {}  # asked before a base is loaded, as the answer depends on the free memory
 
     def choose(
         self, source: ModelSource, messages: Iterator[Message]
     ) -> tuple[list[dict[str, str]], Iterator[Message]]:
         """Each worker's environment variables, or none if this process should predict; and the messages, whole."""
-        if self._wanted == 1:
-            return [], messages
         import torch
 
         gpus = torch.cuda.device_count()
+        alone: list[dict[str, str]] = [{}] if self._apart and gpus else []
+        if self._wanted == 1:
+            return alone, messages
         if self._wanted and not gpus:
             return [{"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // self._wanted))}] * self._wanted, messages
         if self._wanted and self._wanted > gpus:
@@ -39,12 +43,12 @@ class Placement:
             )
         if not self._wanted:
             if gpus < 2 or not self._fits_one_gpu(source):
-                return [], messages
+                return alone, messages
             enough = max(gpus, WORTH_SHARING // (self._settings.samples or 1))
             first = list(islice(messages, enough))
             messages = chain(first, messages)
             if len(first) < enough:
-                return [], messages
+                return alone, messages
         # A worker that sees one GPU cannot leave a context on another.
         names = (os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))).split(",")
         threads = str(max(1, torch.get_num_threads() // (count := self._wanted or gpus)))

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from pvminer_fast.config import LoraConfig
 from pvminer_fast.errors import UserError
+from pvminer_fast.files.digests import file_stamp
 from pvminer_fast.models import liger, norms
 from pvminer_fast.models.adapter import AdapterLayout
-from pvminer_fast.models.identity import Identity
 from pvminer_fast.models.kernel_choice import decoding_checks, require, wants_triton
-from pvminer_fast.models.peft_files import lora_names
+from pvminer_fast.models.peft_files import ADAPTER_WEIGHTS, lora_names
 from pvminer_fast.models.precision import choose_dtype
 from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.models.source import ModelSource
@@ -67,22 +67,23 @@ class MergedModel:
             norms.install(self.model.get_decoder(), shape.family, fused=True)
             liger.install(self.model.get_decoder(), shape.family, swiglu=True)
         self._changed: set[str] = set()  # the weights that are not the base's own
-        self._logprobs: str | None = None
-        self._merge(source)
+        self._base, self._adapter = _base_state(source), object()
+        self.become(source)
 
     def become(self, source: ModelSource) -> bool:
         """Take another adapter in place of this one, if it has the same base. The weights stay where they are."""
-        identity = Identity.of(source)
-        if identity.logprobs != self._logprobs:
-            if source.changed_settings or (source.settings, {}, identity.base) != self._base:
-                return False
+        if _base_state(source) != self._base:
+            return False
+        if (adapter := _adapter_state(source)) != self._adapter:
+            self._adapter = object()  # equal to none, should the merge fail halfway
             self._merge(source)
+            self._adapter = adapter
         return True
 
     def _merge(self, source: ModelSource) -> None:
         """Each weight is merged in fp32 from its file, as `export` does, and so never carries an earlier rounding."""
-        merge, weights, identity = Merger(source), dict(self.model.named_parameters()), Identity.of(source)
-        changed, self._logprobs = self._changed | merge.factors.keys(), None
+        merge, weights = Merger(source), dict(self.model.named_parameters())
+        changed = self._changed | merge.factors.keys()
         self._changed = set(changed)
         for tensors in shards(source):
             for name in changed & tensors.keys():
@@ -90,4 +91,13 @@ class MergedModel:
                 changed.remove(name)
         if changed:
             raise UserError(f"model: the files of {source.base_name} have no weight named {min(changed)}.")
-        self._base, self._logprobs = (source.settings, source.changed_settings, identity.base), identity.logprobs
+
+
+def _adapter_state(source: ModelSource) -> object:
+    return source.adapter and (source.adapter, source.adapter_config, file_stamp(source.adapter / ADAPTER_WEIGHTS))
+
+
+def _base_state(source: ModelSource) -> object:
+    """An adapter that brings embeddings of its own changes the base."""
+    files = [(path, file_stamp(path)) for path in source.fetch_weights()]
+    return source.settings, files, _adapter_state(source) if source.changed_settings else None

@@ -36,10 +36,9 @@ class SharedModel:
         settings = self._config.data
         with stopping_at_once("in prediction"):  # each reply is written as it comes
             if self._local is None:
-                skip = settings.too_long == "drop"
-                self._local = _TimedModel(
-                    str(model), self._config.predict, skip_too_long=skip, base=base, other_prompt=True
-                )
+                options: dict[str, Any] = {"skip_too_long": settings.too_long == "drop", "other_prompt": True}
+                options["apart"] = bool(self._config.launcher)  # a GPU may admit only one process
+                self._local = _TimedModel(str(model), self._config.predict, base=base, **options)
             else:
                 self._local.switch(str(model), base)
             self._local.watch = watch

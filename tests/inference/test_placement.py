@@ -49,3 +49,11 @@ def test_workers_that_cannot_each_have_a_gpu_are_refused(choose):
         choose(3, 2)
     with pytest.raises(UserError, match="--workers 2 needs a model that fits one GPU"):
         choose(2, 2, fits=False)
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(0, []), (1, [{}]), (2, [{}])])
+def test_a_process_that_keeps_off_the_gpus_gives_a_small_job_to_one_worker(tiny_qwen, monkeypatch, gpus, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(merging, "fits_one_gpu", lambda *_: True)
+    placement = Placement("auto", PredictConfig(), apart=True)
+    assert placement.choose(ModelSource.resolve(str(tiny_qwen)), iter(range(3)))[0] == expected
