@@ -42,6 +42,20 @@ def test_storage_that_no_sequence_holds_is_never_read_and_a_layout_can_be_overwr
     torch.testing.assert_close(paged_attention(query, key, value, layout, backend=backend)[:109], wanted)
 
 
+@pytest.mark.parametrize("pages", [range(1, 15), range(14, 0, -1)], ids=["in order", "scattered"])
+@pytest.mark.parametrize("fed", [1, 2, 13, 850])
+def test_long_sequences_in_fp32_on_a_cpu(pages, fed):
+    """The end of an instruction, and under it a short row and one of a long message."""
+    levels = [
+        [Segment(0, fed, 0, 850, pages), Segment(fed, fed + 41, 0, 850, pages)],
+        [Segment(fed, fed + 1, 850, 9, [0]), Segment(fed + 1, fed + 41, 850, 800, range(15, 28))],
+    ]
+    layout = PagedLayout(levels, np.r_[850 - fed : 850, 858, 1610:1650])
+    query, (key, value) = torch.randn(fed + 41, 6, 8), torch.randn(2, 2, 28 * PAGE, 8)
+    wanted = reference.paged_attention(query.double(), key.double(), value.double(), layout, 0.3)
+    torch.testing.assert_close(paged_attention(query, key, value, layout, 0.3, "torch"), wanted.float())
+
+
 @pytest.mark.parametrize("long", [False, True])
 def test_large_scores_keep_their_digits_in_bf16(long):
     """As in Qwen2.5, where a bias makes every score large and their differences small."""

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from pvminer_kernels.paged import fused
 from pvminer_kernels.paged.layout import TOKEN_MULTIPLE, PagedLayout, is_long
 from pvminer_kernels.sizes import CPU_RUN, GPU_RUN
 
@@ -30,9 +31,17 @@ def paged_attention(query: Tensor, key: Tensor, value: Tensor, layout: PagedLayo
     key_heads, size = key.shape[::2]
     query = query.unflatten(1, (key_heads, -1)).transpose(0, 1).float()  # [key heads, tokens, group, size]
     output, log_sum_exp = query.new_zeros(query.shape), query.new_full((*query.shape[:3], 1), -torch.inf)
+    first_slots = torch.arange(key_heads, device=key.device)[:, None] * key.shape[1]
     for level, blocks in reversed(list(enumerate(layout.blocks(query.device)))):
-        for tokens, slots, mask in blocks:
-            keys, values = (one.index_select(1, slots.flatten()).view(-1, slots.shape[1], size) for one in (key, value))
+        for block in blocks:
+            tokens, slots, mask = block
+            if key.is_cpu and key.dtype == torch.float32 and is_long(*slots.shape):
+                fused.attend(query, key, value, block, scale, output, log_sum_exp)
+                continue
+            places = (first_slots + slots.flatten()).flatten()  # a CPU is fastest at gathering whole rows
+            keys, values = (
+                one.flatten(0, 1).index_select(0, places).view(-1, slots.shape[1], size) for one in (key, value)
+            )
             # On a CPU each new shape of a bf16 product takes a millisecond to prepare, which only long keys repay.
             narrow = key.is_cuda or is_long(*slots.shape)
             keys, values = keys.float(), values if narrow else values.float()
