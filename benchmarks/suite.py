@@ -55,9 +55,9 @@ def _predictions(model: str, seconds: Mapping[str, float], **arguments: Any) -> 
     without_history, _ = subprocess.getstatusoutput(f"git -C '{ROOT}' cat-file -e {RELEASE}")
     sides: dict[str, tuple[str, dict[str, Any], tuple[str, ...], str]] = {
         "ours": ("ours:ours", {}, (), ""),
+        "release": ("earlier:earlier", {"commit": RELEASE}, (), f"commit {RELEASE}" if without_history else ""),
         "generate_batch": ("continuous:generate_batch", {}, (), ""),
         "llama.cpp": ("llama_server:llama_server", {"programs": servers}, ("gguf",), "" if servers else "llama-server"),
-        "release": ("earlier:earlier", {"commit": RELEASE}, (), f"commit {RELEASE}" if without_history else ""),
     }
     return [
         Case(
@@ -135,13 +135,13 @@ def cpu_cases() -> list[Case]:
         (MIDDLE, 1, "tiny", "default"),
     ]
     sharded = [(model, 8, "tiny", variant) for variant in ("sharded", "all-weights", "all-weights-sharded")]
-    predicting = {"ours": 40, "generate_batch": 170, "llama.cpp": 240, "release": 60}
+    predicting = {"ours": 250, "generate_batch": 300, "llama.cpp": 240, "release": 160}
     target = ".live_tensors:live_tensors"
     return [
         _steps(model, 300, 12),
         _peer("trl", model, 530, MAIN_WORKLOADS[:1]),
         replace(_peer("trl", model, 240, MAIN_WORKLOADS[1:]), name=f"trl/{model}/no-instruction"),
-        *_predictions(model, predicting, runs=_settings(64), limits=(1, 8, 150)),
+        *_predictions(model, predicting, runs=_settings(64), limits=(1, 45, 150)),
         _ours("ablation", 30, model, [("pv-miner", "dpo")], 2),
         Case("loop", ".loop:loop", 60, {"model": "narrow", "workload": "tiny-chat"}),
         Case("flops", ".flops:flops", 45, {"model": model, "workloads": MAIN_WORKLOADS}),

@@ -18,8 +18,8 @@ DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 def device_name() -> str:
     if ON_GPU:
         return torch.cuda.get_device_name(DEVICE)
-    threads = torch.get_num_threads()
-    return f"{cpuinfo.get_cpu_info()['brand_raw']} CPU, {threads} thread{'s' * (threads > 1)}"
+    threads, instructions = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
+    return f"{cpuinfo.get_cpu_info()['brand_raw']} CPU with {instructions}, {threads} thread{'s' * (threads > 1)}"
 
 
 def clock() -> float:
