@@ -45,14 +45,14 @@ def batching(
 ) -> Iterator[Decode]:
     model.set_attn_implementation(attention)
     pages = (len(task.instruction) + task.longest) // page + 2
+    renamed = hasattr(ContinuousBatchingConfig, "page_size")  # not yet in transformers 5.17
     config = ContinuousBatchingConfig(
-        page_size=page,
+        **({"page_size": page, "auto_switch_to_flash": False} if renamed else {"block_size": page}),
         max_batch_tokens=batch,
         max_requests_per_batch=rows,
         max_blocks_per_request=pages + pages % 2 if attention.startswith("flash") else 0,
         num_blocks=None if device.ON_GPU else 2 * (rows + 1) * pages,  # on a CPU it would take most of the memory
         allow_block_sharing=bool(task.instruction),  # or a repeat would find the messages of the run before
-        auto_switch_to_flash=False,
     )
     greedy = GenerationConfig(do_sample=False, eos_token_id=-1)
     with model.continuous_batching_context_manager(greedy, continuous_batching_config=config) as manager:
