@@ -35,7 +35,7 @@ PORTABLE = {
     "attention": Tiles(128, 32, 8, 3),
     "attention_queries": Tiles(64, 32, 4, 2),
     "attention_keys": Tiles(16, 64, 4, 3),
-    "paged_attention": Tiles(64, 32, 4, 3),
+    "paged_attention": Tiles(128, 32, 8, 3),
     "swiglu": Tiles(64, 64, 4, 1),
     "swiglu_backward": Tiles(32, 64, 4, 2),
 }
