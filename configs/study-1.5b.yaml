@@ -23,4 +23,6 @@ compare:
     - no-gate
     - no-token-weights
     - no-confusions
+    - reward
+  votes: [sft, reward]
   seeds: [0, 1, 2]

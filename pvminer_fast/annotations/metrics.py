@@ -1,23 +1,20 @@
 """The paper's protocol and the strict one, with bootstrap intervals. docs/evaluation.md defines each figure."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pvminer_fast.annotations.codebook import Codebook
-from pvminer_fast.annotations.matching import all_comparable, comparable, is_verbatim, match, spans_overlap
+from pvminer_fast.annotations.matching import all_comparable, comparable, is_verbatim
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.scores import METRICS, Difference, Evaluation, Rates, Score
-from pvminer_fast.annotations.spans import is_unspaced
-from pvminer_fast.annotations.triples import Output, Triple, parse_output
+from pvminer_fast.annotations.tallies import Tallies, compare, f1, labels, limits, tally
+from pvminer_fast.annotations.triples import Output, parse_output
 
 RESAMPLES = 2000
-
-Tallies = NDArray[np.float64]  # the last axis is (right, predicted, gold)
 
 
 def score(
@@ -35,7 +32,7 @@ def score(
             continue
         metrics[name] |= total.model_dump() | {"interval": interval(resampled[:, index])}
         if name in classes:
-            per_class = {label: _score(tally) for label, tally in classes[name].items() if tally.any()}
+            per_class = {label: _score(own) for label, own in classes[name].items() if own.any()}
             metrics[name] |= {"per_class": per_class, "macro_f1": _mean([one.f1 for one in per_class.values()])}
     outside = sum(not codebook.allows(triple, one.direction) for one in messages for triple in one.triples)
     rates = _rates(messages, replies, outputs, codebook)
@@ -43,7 +40,7 @@ def score(
     evaluation.confidence_auroc = _confidence_auroc(messages, replies, outputs, codebook)
     if baseline is not None:
         other, _ = _tally(messages, _read(baseline, codebook), codebook)
-        gains, spread = _f1(tallies.sum(0)) - _f1(other.sum(0)), resampled - _resampled_f1(other, messages)
+        gains, spread = f1(tallies.sum(0)) - f1(other.sum(0)), resampled - _resampled_f1(other, messages)
         evaluation.against_baseline = {
             name: None if name in left_out else Difference(f1=gains[index], interval=interval(spread[:, index]))
             for index, name in enumerate(METRICS)
@@ -68,20 +65,8 @@ def _read(replies: Sequence[Reply], codebook: Codebook) -> list[Output]:
 
 
 def _limits(messages: Sequence[Message], codebook: Codebook) -> tuple[set[str], dict[str, str]]:
-    """The scores that do not apply, and notes on scores. Only the gold decides, so all systems have the same."""
-    gold = [triple for message in messages for triple in message.triples]
-    left_out, notes = set(), {}
-    if {triple.sub_code for triple in gold}.isdisjoint(codebook.sub_codes):
-        left_out.add("sub_code")
-        notes["sub_code"] = "The Sub-code score does not apply: no gold triple has a Sub-code of the codebook."
-    if unspaced := sum(is_unspaced(triple.span) for triple in gold):
-        if 2 * unspaced >= len(gold):
-            left_out.add("span")
-        notes["span"] = (
-            f"The Span score {'does not apply' if 'span' in left_out else 'is stricter than usual'}: it compares "
-            f"words, and {unspaced:,} of {len(gold):,} gold Spans are in a script without spaces between words."
-        )
-    return left_out, notes
+    """Only the gold decides, so all systems have the same."""
+    return limits([triple for message in messages for triple in message.triples], codebook)
 
 
 def _tally(
@@ -95,29 +80,19 @@ def _tally(
     tallies = np.zeros((len(messages), len(METRICS), 3))
     for row, message, output in zip(tallies, messages, outputs, strict=True):
         gold, predicted = message.triples, output.triples
-        for field, known in enumerate(classes.values()):
-            wanted, given = ({triple[field] for triple in side} & known.keys() for side in (gold, predicted))
-            row[field] = _compare(wanted, given)
+        row[:] = tally(gold, predicted, codebook)
+        for known, wanted, given in zip(
+            classes.values(), labels(gold, codebook), labels(predicted, codebook), strict=True
+        ):
             for label in wanted | given:
-                known[label] += _compare(wanted & {label}, given & {label})
-        with_span = [triple for triple in predicted if triple.span.strip()]
-        row[2] = len(match(gold, with_span, spans_overlap)), len(with_span), len(gold)
-        row[3] = _compare(set(gold), set(predicted))
+                known[label] += compare(wanted & {label}, given & {label})
     return tallies, classes
 
 
-def _compare(gold: Set[str | Triple], predicted: Set[str | Triple]) -> tuple[int, int, int]:
-    return len(gold & predicted), len(predicted), len(gold)
-
-
-def _f1(tallies: Tallies) -> Tallies:
-    return 2 * tallies[..., 0] / np.maximum(1, tallies[..., 1] + tallies[..., 2])
-
-
-def _score(tally: Tallies) -> Score:
-    right, predicted, gold = map(int, tally)
+def _score(counts: Tallies) -> Score:
+    right, predicted, gold = map(int, counts)
     precision, recall = right / max(1, predicted), right / max(1, gold)
-    return Score(precision=precision, recall=recall, f1=float(_f1(tally)), gold=gold, predicted=predicted)
+    return Score(precision=precision, recall=recall, f1=float(f1(counts)), gold=gold, predicted=predicted)
 
 
 def _resampled_f1(tallies: Tallies, messages: Sequence[Message]) -> Tallies:
@@ -127,7 +102,7 @@ def _resampled_f1(tallies: Tallies, messages: Sequence[Message]) -> Tallies:
     np.add.at(groups, group_of, tallies.reshape(len(messages), -1))
     rng, count = np.random.default_rng(0), len(groups)
     sums = [np.bincount(rng.integers(count, size=count), minlength=count) @ groups for _ in range(RESAMPLES)]
-    return _f1(np.reshape(sums, (RESAMPLES, len(METRICS), 3)))
+    return f1(np.reshape(sums, (RESAMPLES, len(METRICS), 3)))
 
 
 def interval(values: Tallies) -> tuple[float, float]:

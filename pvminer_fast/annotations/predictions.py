@@ -1,7 +1,9 @@
 """A model's replies, as `predict` writes them and as `evaluate` and `confusions` read them."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pvminer_fast.annotations.alignment import Clues, align, text_digest
@@ -37,6 +39,12 @@ def stored_reply(row: Mapping[str, Any]) -> Reply:
     """The reply that `prediction_row` was given, without its samples' own confidences."""
     samples = tuple(Reply(sample["output"], sample["cut_off"]) for sample in row.get("samples", ()))
     return Reply(row["output"], row["cut_off"], read_confidences(row.get("triples")), samples)
+
+
+def read_samples(path: Path) -> list[tuple[Reply, ...]]:
+    """Of each row of a file that `predict` wrote. A reply without samples, as to a blank text, is its only one."""
+    with path.open("rb") as lines:
+        return [reply.samples or (reply,) for reply in map(stored_reply, map(json.loads, lines))]
 
 
 def triple_problems(triple: Triple, message: Message, codebook: Codebook) -> list[str]:

@@ -1,5 +1,7 @@
 """The figures that `evaluate` reports. docs/evaluation.md defines each."""
 
+from statistics import fmean
+
 from pydantic import BaseModel
 
 from pvminer_fast.annotations.tables import FORMAT_VERSION
@@ -60,6 +62,11 @@ class Evaluation(BaseModel):
     @property
     def metrics(self) -> dict[str, Metric]:
         return {name: getattr(self, name) for name in METRICS}
+
+    @property
+    def mean_f1(self) -> float:
+        """Of the scores that apply. On validation, it is the merit that chooses among models."""
+        return fmean(metric.f1 for metric in self.metrics.values() if metric.f1 is not None)
 
     @property
     def notes(self) -> list[str]:

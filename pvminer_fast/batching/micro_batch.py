@@ -17,7 +17,7 @@ ReferenceLogprobs = Mapping[TokenizedExample, Sequence[np.ndarray]]  # for each 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Sides alternate chosen, rejected, pair after pair. In SFT there are only chosen sides, one an example."""
+    """Sides alternate chosen, rejected, pair after pair. Without pairs, each answer is a side alone."""
 
     edges: Edges
     role_weights: np.ndarray  # w, parallel to `edges.rows`
@@ -25,7 +25,7 @@ class MicroBatch:
     reference: np.ndarray  # sum w m, for each side
     weight_sums: np.ndarray  # sum w
     lengths: np.ndarray  # of the whole answer
-    class_weights: np.ndarray
+    class_weights: np.ndarray  # of a sample, its advantage
 
 
 @cache
@@ -47,20 +47,22 @@ def build_micro_batch(
     sides, role_weights, gate_weights, per_side = [], [], [], []
     for example in examples:
         prompt, answers = example.prompt, example.answers
-        groups = [(0, rejected) for rejected in range(1, len(answers))] if objective.uses_pairs else [(0,)]
+        places = range(len(example.advantages) or 1)
+        groups = [(0, other) for other in range(1, len(answers))] if objective.uses_pairs else [(at,) for at in places]
         for group in groups:
-            divergence = common_length(answers[0].ids, answers[group[-1]].ids)
-            for index in group:
+            divergence = common_length(answers[group[0]].ids, answers[group[-1]].ids)
+            for rejected, index in enumerate(group):
                 ids, roles = answers[index]
                 weights = role_table[roles]
                 if divergence < len(ids):
                     weights[divergence] = max(weights[divergence], objective.weights.divergence)
-                scored = np.flatnonzero(weights) if index else np.arange(len(ids))
+                scored = np.flatnonzero(weights) if rejected else np.arange(len(ids))
                 sides.append(Side(prompt, ids, scored))
                 role_weights.append(weights[scored])
-                gate_weights.append(np.zeros(len(scored)) if index else gate_table[roles])
+                gate_weights.append(np.zeros(len(scored)) if rejected else gate_table[roles])
                 weighted_reference = weights @ reference[example][index] if reference else 0.0
                 class_weight = class_weights[example] if class_weights else 1.0
-                per_side.append((weighted_reference, weights.sum(), len(ids), class_weight))
+                scale = example.advantages[index] if example.advantages else class_weight
+                per_side.append((weighted_reference, weights.sum(), len(ids), scale))
     columns = np.array(per_side, np.float32).reshape(-1, 4).T.copy()
     return MicroBatch(build_edges(sides), join(role_weights, np.float32), join(gate_weights, np.float32), *columns)

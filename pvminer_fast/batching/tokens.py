@@ -37,6 +37,7 @@ class TokenizedExample:
     rest: np.ndarray
     answers: tuple[Answer, ...]  # the chosen one, then the rejected
     codes: frozenset[str] = frozenset()  # of the chosen answer
+    advantages: tuple[float, ...] = ()  # one for each answer, where the answers are samples
 
     @property
     def prompt(self) -> np.ndarray:

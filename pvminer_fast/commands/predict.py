@@ -43,6 +43,9 @@ def predict(
     temperature: Annotated[
         float | None, typer.Option(help="Of the samples.", show_default=str(_DEFAULTS.temperature))
     ] = None,
+    vote: Annotated[
+        str | None, typer.Option(help="`agreement`, or the share of samples that a triple needs.", show_default=_OWN)
+    ] = None,
     drafts: Annotated[bool, typer.Option(help="Verify several likely tokens in each pass.")] = _DEFAULTS.drafts,
     kernels: Annotated[Literal["auto", "triton", "torch"], typer.Option(help="Of a local model.")] = _DEFAULTS.kernels,
     workers: Annotated[str, typer.Option(help="Processes that share the messages; `auto` is one a GPU.")] = "auto",

@@ -1,9 +1,9 @@
 """The `compare` section of the config, and the arms that it knows by name. docs/compare.md describes each."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, field_validator
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from pvminer_fast.config.schema import Section
 
@@ -26,7 +26,7 @@ class Arm(Section):
 _UNIT_WEIGHTS = {"code": 1, "sub_code": 1, "span": 1, "scaffold": 1}
 NAMED_ARMS = {
     CONTROL: Arm(objective={"name": "sft"}),
-    **{name: Arm(objective={"name": name}) for name in ("dpo", "ipo", "simpo", "cal_dpo", "dpop", "pvminer")},
+    **{name: Arm(objective={"name": name}) for name in ("dpo", "ipo", "simpo", "cal_dpo", "dpop", "pvminer", "reward")},
     "no-class-weights": Arm(objective={"name": "pvminer", "class_weights": "none"}),
     "no-gate": Arm(objective={"name": "pvminer", "gate_weight": 0}),
     "no-token-weights": Arm(objective={"name": "pvminer", "weights": _UNIT_WEIGHTS}),
@@ -37,10 +37,17 @@ _DEFAULT_ARMS = (CONTROL, "dpo", "pvminer", "no-class-weights")
 
 class CompareConfig(Section):
     arms: dict[str, Arm] = Field(default={name: NAMED_ARMS[name] for name in _DEFAULT_ARMS}, min_length=1)
+    votes: tuple[str, ...] = ()  # the arms, and `sft`, that are scored with a vote too
     seeds: tuple[NonNegativeInt, ...] = ()  # none: the config's `seed`
     splits: Annotated[tuple[Literal["validation", "test"], ...], Field(min_length=1)] = ("validation", "test")
 
-    @field_validator("seeds", "splits")
+    @model_validator(mode="after")
+    def _vote_over_arms(self) -> Self:
+        if unknown := [name for name in self.votes if name != BASELINE and name not in self.arms]:
+            raise ValueError(f"`votes` names `{unknown[0]}`, which is neither `{BASELINE}` nor one of `arms`")
+        return self
+
+    @field_validator("seeds", "splits", "votes")
     @classmethod
     def _refuse_repeats(cls, values: tuple[Any, ...]) -> tuple[Any, ...]:
         if len(set(values)) < len(values):

@@ -1,12 +1,14 @@
 """The config sections that only `pvminer-fast run` reads. docs/pipeline.md describes each key."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Final, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from pvminer_fast.config.schema import Section
 
 HeldOut = Annotated[float, Field(gt=0, lt=1)]
+AGREEMENT: Final = "agreement"
+VoteRule = Literal["agreement"] | Annotated[float, Field(gt=0, le=1)]  # a number is the share that a triple needs
 
 
 class SplitConfig(Section):
@@ -32,15 +34,20 @@ class PredictConfig(Section):
     samples: PositiveInt | None = None  # None is one greedy answer
     temperature: PositiveFloat = 0.8
     seed: NonNegativeInt = 0
+    vote: Literal["auto"] | VoteRule = "auto"
     drafts: bool = True
     kernels: Literal["auto", "triton", "torch"] = "auto"
 
     @model_validator(mode="after")
     def _sample_only_with_samples(self) -> Self:
-        for name in ("temperature", "seed") if self.samples is None else ():
+        for name in ("temperature", "seed", "vote") if self.samples is None else ():
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"`{name}` is for sampling. Give `samples` too, or leave it out")
         return self
+
+    @property
+    def greedy(self) -> "PredictConfig":
+        return PredictConfig(**self.model_dump(exclude={"samples", "temperature", "seed", "vote"}))
 
     @property
     def sampling(self) -> dict[str, object]:
@@ -52,7 +59,14 @@ class PredictConfig(Section):
         return (
             self.model_dump(include={"max_new_tokens", "precision", *["constrained"] * self.constrained})
             | self.sampling
+            | ({} if self.vote == "auto" else {"vote": self.vote})
         )
+
+
+class RunPredictConfig(PredictConfig):
+    """`run` and `compare` score greedy answers, and use the samples for their votes."""
+
+    samples: PositiveInt | None = 8
 
 
 class ReportConfig(Section):

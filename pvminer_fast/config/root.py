@@ -9,7 +9,7 @@ from pydantic import (
 )
 
 from pvminer_fast.config.arms import CompareConfig
-from pvminer_fast.config.pipeline import PredictConfig, ReportConfig, SplitConfig
+from pvminer_fast.config.pipeline import ReportConfig, RunPredictConfig, SplitConfig
 from pvminer_fast.config.schema import Section, flatten, validate
 from pvminer_fast.config.sections import (
     RESULT_KEYS,
@@ -38,7 +38,7 @@ class Config(Section):
     deepspeed: DeepSpeedSettings = Field(default_factory=dict)
     launcher: str | None = None
     split: SplitConfig = SplitConfig()
-    predict: PredictConfig = PredictConfig()
+    predict: RunPredictConfig = RunPredictConfig()
     report: ReportConfig = ReportConfig()
     compare: CompareConfig = CompareConfig()
 
@@ -47,10 +47,17 @@ class Config(Section):
         _ = self.sft_training
         return self
 
+    @model_validator(mode="after")
+    def _check_votes(self) -> Self:
+        if self.compare.votes and not self.predict.samples:
+            raise ValueError("`compare.votes` needs `predict.samples`")
+        return self
+
     @property
     def result_settings(self) -> dict[str, Any]:
         """The settings that change the trained weights by more than rounding. With its inputs, they identify a run."""
-        sections: dict[str, Any] = {"seed": True, "objective": True, "lora": True, "training": set(RESULT_KEYS)}
+        sections: dict[str, Any] = {"seed": True, "lora": True}
+        sections |= {"objective": self.objective.result_keys, "training": set(RESULT_KEYS)}
         given = {key: value for key, value in flatten(self.deepspeed) if value is not None}
         own = {f"deepspeed.{key}": given[key] for key in DEEPSPEED_RESULT_KEYS if key in given}
         return self.model_dump(mode="json", include=sections) | own

@@ -1,7 +1,7 @@
 """The sections that say what is trained on, and how."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -52,10 +52,13 @@ _OBJECTIVE_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
+_REWARD_KEYS = frozenset({"samples", "temperature", "macro_weight", "gold_weight"})
+
+
 class ObjectiveConfig(Section):
     """The defaults below are the baselines'; `_OBJECTIVE_DEFAULTS` holds what each objective changes."""
 
-    name: Literal["pvminer", "sft", "dpo", "ipo", "simpo", "cal_dpo", "dpop"] = "pvminer"
+    name: Literal["pvminer", "sft", "dpo", "ipo", "simpo", "cal_dpo", "dpop", "reward"] = "pvminer"
     beta: PositiveFloat = 0.5
     threshold: Annotated[float, Field(gt=0, le=1)] = 0.66
     gate_weight: NonNegativeFloat = 0.0
@@ -66,6 +69,10 @@ class ObjectiveConfig(Section):
     class_weight_power: NonNegativeFloat = 1.0
     margin: float = 0.5
     penalty: NonNegativeFloat = 50.0
+    samples: Annotated[int, Field(ge=2)] = 8
+    temperature: PositiveFloat = 1.0
+    macro_weight: NonNegativeFloat = 0.0
+    gold_weight: NonNegativeFloat = 0.0
 
     @model_validator(mode="before")
     @classmethod
@@ -75,13 +82,29 @@ class ObjectiveConfig(Section):
             return values
         return merge(_OBJECTIVE_DEFAULTS.get(str(values.get("name", "pvminer")), {}), values)
 
+    @model_validator(mode="after")
+    def _refuse_keys_of_others(self) -> Self:
+        for key, field in type(self).model_fields.items():
+            if key != "name" and (key in _REWARD_KEYS) != self.uses_samples and getattr(self, key) != field.default:
+                raise ValueError(f"`{self.name}` does not use `{key}`. Leave it out, or change `objective.name`")
+        return self
+
+    @property
+    def uses_samples(self) -> bool:
+        return self.name == "reward"
+
     @property
     def uses_pairs(self) -> bool:
-        return self.name != "sft"
+        return self.name not in ("sft", "reward")
 
     @property
     def uses_reference(self) -> bool:
-        return self.name not in ("sft", "simpo")
+        return self.uses_pairs and self.name != "simpo"
+
+    @property
+    def result_keys(self) -> set[str]:
+        """The keys that can change its result."""
+        return {"name", *_REWARD_KEYS} if self.uses_samples else type(self).model_fields.keys() - _REWARD_KEYS
 
 
 class PairsConfig(Section):

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.predictions import Reply, prediction_row
 from pvminer_fast.annotations.prompts import Prompter
+from pvminer_fast.config.pipeline import VoteRule
 from pvminer_fast.errors import UserError
 from pvminer_fast.inference.endpoint import Endpoint
 from pvminer_fast.inference.keys import Keys
@@ -16,6 +17,10 @@ from pvminer_fast.inference.local import LocalModel
 
 
 class Predictor(Protocol):
+    @property
+    def rule(self) -> VoteRule:
+        """Of its votes. It is no part of `identity`, as stored samples can be voted on again."""
+
     def identity(self) -> str:
         """Text that changes whenever the replies to the same prompts, under the same constraints, might."""
 

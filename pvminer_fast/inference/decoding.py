@@ -35,7 +35,8 @@ class _Launched(NamedTuple):
 class Decoder:
     """Takes over the attention of `model`, a transformers causal LM. Its weights may change between calls, in place.
 
-    `rows` answers are under way at once, each expected to need `tokens` of storage beside its instruction.
+    `rows` answers are under way at once, each expected to need `tokens` of storage beside its instruction. A caller
+    that knows its requests gives the storage in `pages` instead.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Decoder:
         rows: int | None = None,
         tokens: int = 1536,
         *,
+        pages: int | None = None,
         drafter: Drafter | None = None,
         temperature: float = 1.0,
         backend: Backend = "auto",
@@ -52,8 +54,8 @@ class Decoder:
         model.set_attn_implementation(tree_forward.NAME)
         self._head = head = model.get_output_embeddings().weight
         self._sizes = sizes = sizes or SIZES[head.device.type]
-        self.rows, self.drafter, self._temperature, self._backend = rows or sizes.rows, drafter, temperature, backend
-        self._pages = pages_that_fit(model, self.rows * (pages_for(tokens) + 1), sizes)
+        self.rows, self.drafter, self.temperature, self._backend = rows or sizes.rows, drafter, temperature, backend
+        self._pages = pages or pages_that_fit(model, self.rows * (pages_for(tokens) + 1), sizes)
         on_one_gpu = head.is_cuda and len({weight.device for weight in model.parameters()}) == 1
         graphs = GraphPool() if on_one_gpu and uses_triton(backend, head) else None
         self._passes = Passes(model.get_decoder(), self._pages, self.rows, backend, graphs)
@@ -93,18 +95,25 @@ class Decoder:
         self.counts.update(passes=1, rows=len(built.choices), fed=len(built.tokens), drafted=drafted)
         if not built.choices:
             return []
-        count = len(built.choosing)
-        choosing = np.pad(built.choosing, (0, self._passes.padded(count) - count))
-        hidden = hidden.to(device).index_select(0, send(choosing, device))
+        hidden, choosing, parts = hidden.to(device), np.array(built.choosing), []
         extras = [None if one is None else send(one, device) for one in (self._allowed(built), _noise(built))]
-        parts = []
-        for start in range(0, count, len(self._logits)):
+        for start in range(0, len(choosing), len(self._logits)):
             rows = slice(start, start + len(self._logits))
-            logits = torch.mm(hidden[rows], self._head.T, out=self._logits[: len(hidden[rows])])[: count - start]
             allowed, noise = (None if one is None else one[rows] for one in extras)
-            parts.append(choose_tokens(logits, allowed, noise, self._temperature, self._backend))
+            logits = self._logits_at(hidden, choosing[rows])
+            parts.append(choose_tokens(logits, allowed, noise, self.temperature, self._backend))
         chosen = torch.cat(parts, 1).to("cpu", non_blocking=True)
         return [_Launched(built, chosen, torch.cuda.current_stream(device).record_event() if hidden.is_cuda else None)]
+
+    def _logits_at(self, hidden: Tensor, tokens: np.ndarray) -> Tensor:
+        """Samples that still agree ask for the same tokens, whose logits are computed once."""
+        distinct, places = np.unique(tokens, return_inverse=True)
+        count = min(self._passes.padded(len(distinct)), len(self._logits))
+        rows = hidden.index_select(0, send(np.pad(distinct, (0, count - len(distinct))), hidden.device))
+        logits = torch.mm(rows, self._head.T, out=self._logits[:count])
+        if np.array_equal(distinct, tokens):
+            return logits[: len(tokens)]
+        return logits.index_select(0, send(places, hidden.device))
 
     def _allowed(self, built: Pass) -> np.ndarray | None:
         """The grammars' masks, computed while the device runs the layers."""

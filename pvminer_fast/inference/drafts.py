@@ -8,6 +8,7 @@ from the replies.
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from copy import copy
 from itertools import accumulate
 
 from pvminer_fast.batching.roles import Role
@@ -16,19 +17,22 @@ from pvminer_fast.batching.tokens import Answer
 COPY, OTHER, START = -1, -2, -3
 _CONTEXTS = (14, 7, 3, 1)  # symbols; the longest that has been seen often enough counts
 _ENOUGH = 3
-_LESSONS = 500  # replies that are learnt from; more cost the host time, and hardly improve the guesses
+LESSONS = 500  # replies that are learnt from; more cost the host time, and hardly improve the guesses
 _SPACES = ("\u0120", "\u2581", "")  # as byte-level tokenizers and SentencePiece spell one, or none
 
 
 class Drafter:
-    """`answers` show the format and every label. `pieces` spells each token, as in the tokenizer's vocabulary."""
+    """`answers` show the format and every label. `pieces` spells each token, as in the tokenizer's vocabulary.
 
-    def __init__(self, answers: Iterable[Answer], pieces: Sequence[str]) -> None:
+    It goes on to learn from the first `lessons` replies.
+    """
+
+    def __init__(self, answers: Iterable[Answer], pieces: Sequence[str], lessons: int = LESSONS) -> None:
         self.pieces, self.tokens = pieces, {piece: token for token, piece in enumerate(pieces)}
         self.fixed: set[int] = set()
         self.guesses: dict[tuple[int, ...], tuple[int, float]] = {}  # the likeliest symbol, and its chance
         self._counts: dict[tuple[int, ...], dict[int, int]] = {}
-        self._lessons = 0
+        self._lessons = lessons
         for ids, roles in answers:
             symbols = [START]
             for token, role in zip(ids[:-1].tolist(), roles.tolist(), strict=False):
@@ -37,8 +41,8 @@ class Drafter:
             self._count([*symbols, OTHER])
 
     def learn(self, symbols: list[int]) -> None:
-        if self._lessons < _LESSONS:
-            self._lessons += 1
+        if self._lessons:
+            self._lessons -= 1
             self._count([*symbols, OTHER])
 
     def _count(self, symbols: list[int]) -> None:
@@ -59,6 +63,12 @@ class Draft:
         pieces = [drafter.pieces[token] for token in message]
         self._text, self._ends = "".join(pieces), list(accumulate(map(len, pieces)))
         self._span, self._place = "", -1  # the Span so far, and where it ends in the text
+
+    def branch(self) -> "Draft":
+        """For an answer that has been the same so far."""
+        other = copy(self)
+        other.symbols = [*self.symbols]
+        return other
 
     def propose(self, answer: list[int], most: int, least_chance: float) -> list[int]:
         """Up to `most` tokens, for as long as the chance that all of them are right is `least_chance`."""

@@ -25,6 +25,7 @@ from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.annotations.triples import serialise
+from pvminer_fast.config.pipeline import AGREEMENT, VoteRule
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.digests import digest
 from pvminer_fast.inference.completions import TooLong, Unanswered, read_response
@@ -75,6 +76,7 @@ class Endpoint:
     samples: int | None = None  # None is one greedy answer
     temperature: float = 0.8
     seed: int = 0
+    rule: VoteRule = AGREEMENT
 
     def __post_init__(self) -> None:
         try:
@@ -108,7 +110,7 @@ class Endpoint:
                 if isinstance(result, TooLong) and self.skip_too_long:
                     log.warning("%s is too long for the server, and counts as cut off.", message.place)
                     empty = Reply(serialise(()) if self.constrained else "", cut_off=True)
-                    yield index, vote([empty] * self.samples) if self.samples else empty
+                    yield index, vote([empty] * self.samples, prompter.codebook, self.rule) if self.samples else empty
                 elif isinstance(result, Unanswered):
                     if not first:
                         log.warning("%s Going on with the other messages.", result)
@@ -165,7 +167,7 @@ class Endpoint:
             if choices and not (reply := kept_to(choices, reply)):
                 raise UserError(f"{failed} the reply breaks the grammar, so the server ignores it. {_NO_GRAMMAR}")
             replies.append(reply)
-        return vote(replies) if self.samples else replies[0]
+        return vote(replies, prompter.codebook, self.rule) if self.samples else replies[0]
 
     def _ask(self, request: dict[str, Any], failed: str, requests: _Requests) -> Reply | None:
         wishes = (_LOGPROBS if self.extra_body.get("logprobs", True) else {}) if not self.samples else _UNFILTERED

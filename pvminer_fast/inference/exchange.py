@@ -20,6 +20,7 @@ from pvminer_fast.inference.drafts import Drafter
 from pvminer_fast.inference.rows import Request, Row, noise
 from pvminer_fast.inference.votes import vote
 from pvminer_fast.models.chat import QUESTION, TemplateRefusal
+from pvminer_fast.models.record import vote_rule
 from pvminer_fast.models.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class Exchange:
         self._skip_too_long, self._context = skip_too_long, source.context_length
         self._stops, self._spell = frozenset(self._chat.stop_ids), Speller(self._chat.tokenizer.backend_tokenizer)
         self._grammars = Grammars(self._chat, prompter.codebook) if settings.constrained else None
+        self._rule = vote_rule(settings.vote, source.record)
         self._under_way: dict[int, Message] = {}
 
     def requests(self, messages: Iterable[Message]) -> Iterator[Request]:
@@ -78,7 +80,7 @@ class Exchange:
             else:
                 text = self._chat.tokenizer.decode(row.answer, clean_up_tokenization_spaces=False)
                 replies.append(Reply(text, not row.stopped, found))
-        return vote(replies) if self._settings.samples else replies[0]
+        return vote(replies, self._prompter.codebook, self._rule) if self._settings.samples else replies[0]
 
     def drafter(self) -> Drafter:
         """Within a run, each adapter starts with what was learnt from the replies of those before it."""

@@ -10,11 +10,13 @@ from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.prompt_record import PromptRecord
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.config import PredictConfig
+from pvminer_fast.config.pipeline import VoteRule
 from pvminer_fast.files.digests import digest
 from pvminer_fast.inference.placement import Placement
 from pvminer_fast.inference.replier import Replier
 from pvminer_fast.inference.workers import Workers
 from pvminer_fast.models.identity import Identity
+from pvminer_fast.models.record import vote_rule
 from pvminer_fast.models.source import ModelSource
 from pvminer_fast.models.support import check_supported
 
@@ -46,9 +48,10 @@ class LocalModel:
         self._workers: Workers | None = None
         self._loaded_base: Path | None = None
 
-    def switch(self, model: str, base: str | None = None) -> None:
-        """Become another model. An adapter on the base that is loaded already is merged into it in place."""
+    def switch(self, model: str, base: str | None, settings: PredictConfig) -> None:
+        """Become another model, or sample otherwise. An adapter on the base that is loaded is merged in place."""
         self._name, self._base = model, base
+        self.settings = self._placement.settings = settings
         vars(self).pop("_source", None)
 
     def close(self) -> None:
@@ -60,6 +63,10 @@ class LocalModel:
     @property
     def constrained(self) -> bool:
         return self.settings.constrained
+
+    @property
+    def rule(self) -> VoteRule:
+        return vote_rule(self.settings.vote, self._source.record)
 
     @cached_property
     def _source(self) -> ModelSource:
@@ -91,7 +98,8 @@ class LocalModel:
         if not (self._workers and self._workers.alive):
             environments, stream = self._placement.choose(source, stream)
             if not environments:
-                return self._replier.replies(source, stream, prompter)
+                return self._replier.replies(source, stream, prompter, self.settings)
             self._replier.close()
             self._workers = Workers(self._make_replier, environments)
-        return self._workers.replies(replace(source), stream, prompter)  # a copy, without what the source has cached
+        bare = replace(source)  # without what the source has cached
+        return self._workers.replies(bare, stream, prompter, self.settings)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -34,10 +35,12 @@ class Passes:
         self._decoder, self._backend, self._graphs = decoder, backend, graphs
         self._device = decoder.get_input_embeddings().weight.device
         shape = ModelShape.from_config(decoder.config.to_dict())
-        self._storage = [
-            next(layer.parameters()).new_empty(2, shape.kv_heads, pages * PAGE, shape.head_size)
-            for layer in decoder.layers
+        weights = [next(layer.parameters()) for layer in decoder.layers]
+        self._blocks = [  # one for each run of layers on a device
+            weights[0].new_empty(len(list(run)), 2, shape.kv_heads, pages, PAGE, shape.head_size, device=device)
+            for device, run in groupby(weight.device for weight in weights)
         ]
+        self._storage = [layer.flatten(2, 3) for block in self._blocks for layer in block]
         # A node has at most two segments, one for its own tokens and one for its descendants'.
         self._room = Room(2 * rows + 2, 2 * pages)
         self._sizes: dict[tuple[int, int], _Size] = {}
@@ -49,6 +52,9 @@ class Passes:
     def __call__(self, built: Pass) -> Tensor:
         """The last hidden state of each token. It may have more rows, and lasts only until the next call."""
         count = len(built.tokens)
+        for block in self._blocks if built.copies else ():
+            sources, targets = send(np.array(built.copies).T.copy(), block.device)
+            block.index_copy_(3, targets, block.index_select(3, sources))
         arrays = np.zeros((3, padded_size(count, 16, 4) if self._graphs else self.padded(count)), np.int64)
         arrays[:, :count] = built.tokens, built.positions, built.slots
         inputs, key = send(arrays, self._device), (arrays.shape[1], len(built.levels))

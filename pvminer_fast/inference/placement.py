@@ -19,7 +19,7 @@ class Placement:
     def __init__(self, workers: int | str, settings: PredictConfig, *, apart: bool = False) -> None:
         if workers != "auto" and not (str(workers).isdecimal() and int(workers)):
             raise UserError("--workers must be `auto` or a whole number from 1.")
-        self._wanted, self._settings = None if workers == "auto" else int(workers), settings
+        self._wanted, self.settings = None if workers == "auto" else int(workers), settings
         self._apart = apart
         self._fits: dict[Path, bool] = {}  # asked before a base is loaded, as the answer depends on the free memory
 
@@ -44,7 +44,7 @@ class Placement:
         if not self._wanted:
             if gpus < 2 or not self._fits_one_gpu(source):
                 return alone, messages
-            enough = max(gpus, WORTH_SHARING // (self._settings.samples or 1))
+            enough = max(gpus, WORTH_SHARING // (self.settings.samples or 1))
             first = list(islice(messages, enough))
             messages = chain(first, messages)
             if len(first) < enough:
@@ -58,5 +58,5 @@ class Placement:
         from pvminer_fast.models.merging import fits_one_gpu
 
         if source.base not in self._fits:
-            self._fits[source.base] = fits_one_gpu(source, self._settings.precision)
+            self._fits[source.base] = fits_one_gpu(source, self.settings.precision)
         return self._fits[source.base]

@@ -23,6 +23,7 @@ from pvminer_fast.inference.endpoint import Endpoint
 from pvminer_fast.inference.intake import Intake
 from pvminer_fast.inference.progress import Progress
 from pvminer_fast.inference.scratch import scratch_beside
+from pvminer_fast.inference.votes import vote
 
 CHECKED_FIRST = 20_000  # messages that are read before any is asked, so that a mistake in a small file costs no wait
 _NO_TRIPLES = Reply(serialise(()), False)  # the reply to a blank text
@@ -71,7 +72,7 @@ def predict_file(
                 total = count_waiting(given.so_far(), progress) if given.ended else None
                 for entry, reply in ask(predictor, given, prompter, progress, total):
                     progress.add(entry.row(reply, prompter), entry.position)
-                write_bytes(output, (_line(entry, progress, prompter) for entry in given.so_far()))
+                write_bytes(output, (_line(entry, progress, prompter, predictor) for entry in given.so_far()))
     except OSError as error:
         if error.strerror != os.strerror(error.errno or 0):
             raise  # a library's own words, which could quote a message
@@ -99,11 +100,16 @@ def _refuse_others(given: Intake, progress: Progress, output: Path) -> None:
         )
 
 
-def _line(entry: Entry, progress: Progress, prompter: Prompter) -> bytes:
+def _line(entry: Entry, progress: Progress, prompter: Prompter, predictor: Predictor) -> bytes:
     if not entry.message.wording:
         return json_line(entry.row(_NO_TRIPLES, prompter))
     line, written_for = progress.find(entry.key)
-    return line if written_for == entry.position else json_line(entry.row(stored_reply(json.loads(line)), prompter))
+    if written_for == entry.position:
+        return line
+    reply = stored_reply(json.loads(line))
+    return json_line(
+        entry.row(vote(reply.samples, prompter.codebook, predictor.rule) if reply.samples else reply, prompter)
+    )
 
 
 def _rows_in(path: Path) -> Iterator[dict[str, Any]]:

@@ -28,18 +28,27 @@ class Replier:
         self.counts = Counter[str]()  # the decoder's, for the last call
 
     def replies(
-        self, source: ModelSource, messages: Iterable[Message], prompter: Prompter
+        self,
+        source: ModelSource,
+        messages: Iterable[Message],
+        prompter: Prompter,
+        settings: PredictConfig | None = None,
     ) -> Iterator[tuple[int, Reply]]:
-        """Each message's index and reply, as it finishes. Messages are taken a few hundred ahead."""
+        """Each message's index and reply, as it finishes. Messages are taken a few hundred ahead.
+
+        `settings` may change how answers are sampled.
+        """
         import torch
 
         from pvminer_fast.inference.exchange import Exchange
 
+        self._settings = settings or self._settings
         exchange = Exchange(source, prompter, self._settings, skip_too_long=self._skip_too_long)
         requests = exchange.requests(messages)  # reads the first of them, whose faults show before the model loads
         try:
             decoder = self._decoder(source)
             decoder.drafter = exchange.drafter() if self._settings.drafts else None
+            decoder.temperature = self._settings.temperature if self._settings.samples else 1.0
             decoder.counts = self.counts = Counter()
             for request in decoder.decode(requests):
                 yield request.index, exchange.reply(request)
@@ -52,13 +61,12 @@ class Replier:
         from pvminer_fast.models.merging import MergedModel
 
         settings = self._settings
-        if self._loaded is None or not self._loaded[0].become(source):
+        if self._loaded is None or self._loaded[1].rows < (settings.samples or 1) or not self._loaded[0].become(source):
             self.close()
             merged = MergedModel(source, settings.precision, settings.kernels, self._device)
             rows = SIZES[merged.model.device.type].rows if settings.batch_size == "auto" else settings.batch_size
             rows, tokens = max(rows, settings.samples or 1), _MESSAGE_TOKENS + settings.max_new_tokens
-            temperature = settings.temperature if settings.samples else 1.0
-            self._loaded = merged, Decoder(merged.model, rows, tokens, temperature=temperature, backend=merged.backend)
+            self._loaded = merged, Decoder(merged.model, rows, tokens, backend=merged.backend)
         return self._loaded[1]
 
     def close(self) -> None:

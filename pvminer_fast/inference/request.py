@@ -16,6 +16,7 @@ from pvminer_fast.inference.asking import Predictor
 from pvminer_fast.inference.endpoint import Endpoint
 from pvminer_fast.inference.local import LocalModel
 from pvminer_fast.inference.predict import Predictions, predict_file, predict_messages
+from pvminer_fast.models.record import vote_rule
 
 _REQUESTS = 64  # under way at once, where the batch size is `auto`
 
@@ -44,7 +45,8 @@ def predict_with(
     decoding = {name: value for name, value in decoding.items() if value is not None}
     if "samples" not in decoding:
         _refuse(
-            [name for name in ("seed", "temperature") if name in decoding], "needs --samples. Give both or neither."
+            [name for name in ("seed", "temperature", "vote") if name in decoding],
+            "needs --samples. Give both or neither.",
         )
     if overwrite and output is None:
         raise UserError("--overwrite needs an output.")
@@ -76,7 +78,7 @@ def predict_with(
             "needs a local model. Leave out either it or --endpoint.",
         )
         served |= {"skip_too_long": skip_too_long, "api_key": os.environ.get("PVMINER_API_KEY")}
-        served |= {"constrained": settings.constrained, **settings.sampling}
+        served |= {"constrained": settings.constrained, "rule": vote_rule(settings.vote, None), **settings.sampling}
         concurrency = _REQUESTS if settings.batch_size == "auto" else settings.batch_size
         predictor = Endpoint(endpoint, str(model), settings.max_new_tokens, concurrency, **served)
         record = PromptRecord()

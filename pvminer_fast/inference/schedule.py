@@ -1,10 +1,12 @@
 """Which tokens go into each pass, and where their keys and values are stored. Nothing here touches a tensor.
 
 Requests under way form a forest: an instruction, its messages, and a message's samples. Each node is a sequence with
-pages of its own. A request is admitted only when its longest answers would fit, so none is ever put back.
+pages of its own. Samples are one leaf for as long as they agree, and each way on gets a copy of that leaf's pages.
+A request is admitted only when its longest answers would fit, so none is ever put back.
 """
 
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 from pvminer_fast.inference.drafts import Draft, Drafter
@@ -13,6 +15,7 @@ from pvminer_kernels.paged import Segment
 from pvminer_kernels.sizes import PAGE
 
 LONGEST_DRAFT = 32
+_Way = tuple[int, tuple[int, ...], bool]  # how a row goes on: its stored length, its new tokens, and if it has ended
 
 
 @dataclass(eq=False)
@@ -25,7 +28,7 @@ class Node:
     pages: list[int] = field(default_factory=list)
     children: dict["Node", None] = field(default_factory=dict)
     request: Request | None = None  # of a message
-    row: Row | None = None  # of a leaf
+    rows: list[Row] = field(default_factory=list)  # of a leaf: they have the same answer so far
     draft: Draft | None = None
 
 
@@ -44,7 +47,8 @@ class Pass:
     slots: list[int] = field(default_factory=list)
     levels: list[list[Segment]] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
-    choosing: list[int] = field(default_factory=list)  # the tokens whose logits are needed
+    choosing: list[int] = field(default_factory=list)  # the tokens whose logits are needed, for each choice in turn
+    copies: list[tuple[int, int]] = field(default_factory=list)  # of one page to another, all at once, before the rest
 
 
 class Budget(NamedTuple):
@@ -64,6 +68,7 @@ class Schedule:
         self._free, self._unreserved, self._drafter = list(range(pages - 1, 0, -1)), pages - 1, drafter
         self._top = Node(None, 0, [], 0)
         self._instructions: dict[bytes, Node] = {}
+        self._copies: list[tuple[int, int]] = []
         self.rows = 0  # that are not finished
 
     def admit(self, request: Request) -> bool:
@@ -82,9 +87,11 @@ class Schedule:
             self._instructions[key] = self._add(self._top, 0, request.instruction.tolist(), sizes[0])
         message = self._add(self._instructions[key], len(request.instruction), shared, sizes[1])
         message.request = request
-        for row, size in zip(rows, sizes[2:], strict=True):
-            leaf = self._add(message, message.start + len(shared), own + row.answer, size)
-            leaf.row, leaf.draft = row, Draft(self._drafter, rest) if self._drafter else None
+        for (answer, limit), group in groupby(rows, lambda row: (row.answer, row.limit)):
+            alike = list(group)
+            pages = len(alike) * pages_for(len(own) + limit)
+            leaf = self._add(message, message.start + len(shared), [*own, *answer], pages)
+            leaf.rows, leaf.draft = alike, Draft(self._drafter, rest) if self._drafter else None
         self.rows += len(rows)
         return True
 
@@ -101,7 +108,7 @@ class Schedule:
 
     def next_pass(self, budget: Budget) -> Pass:
         """The oldest requests go first. A row that waits for an earlier pass has nothing pending."""
-        built = Pass()
+        built, self._copies = Pass(copies=self._copies), []
         self._visit(self._top, 0, built, budget)
         return built
 
@@ -110,22 +117,22 @@ class Schedule:
             self._feed(node, level, built, budget)
         first = len(built.tokens)
         for child in () if node.pending else node.children:
-            if len(built.tokens) == budget.tokens or len(built.choices) == budget.rows:
+            if len(built.tokens) == budget.tokens or len(built.choices) >= budget.rows:
                 break
             self._visit(child, level + bool(node.length), built, budget)
         if node.length and len(built.tokens) > first:
             _attend(built, level, node, first)
 
     def _feed(self, node: Node, level: int, built: Pass, budget: Budget) -> None:
-        first, row = len(built.tokens), node.row
+        first, row = len(built.tokens), node.rows[0] if node.rows else None
         room = budget.tokens - first
         tokens, node.pending = node.pending[:room], node.pending[room:]
         if row and not node.pending:
             most = min(room - len(tokens), row.limit - len(row.answer) - 1, LONGEST_DRAFT)
             draft = node.draft.propose(row.answer, most, budget.least_chance) if node.draft else []
             draft = draft[: row.matcher.validate_tokens(draft)] if row.matcher and draft else draft
-            built.choices.append(Choice(node, row, draft))
-            built.choosing += range(first + len(tokens) - 1, first + len(tokens) + len(draft))
+            built.choices += [Choice(node, own, draft) for own in node.rows]
+            built.choosing += [*range(first + len(tokens) - 1, first + len(tokens) + len(draft))] * len(node.rows)
             tokens += draft
         places, pages = range(node.length, node.length + len(tokens)), node.pages
         pages += (self._free.pop() for _ in range(pages_for(places.stop) - len(pages)))
@@ -137,22 +144,39 @@ class Schedule:
 
     def settle(self, built: Pass, tokens: list[int], logprobs: list[float]) -> list[Request]:
         """Give each row the pass's choices, and return the requests that this completes."""
-        done, at = [], 0
+        ways: dict[Node, dict[_Way, list[Row]]] = {}
+        at = 0
         for node, row, draft in built.choices:
             own, held = slice(at, at := at + len(draft) + 1), len(row.answer)
             agreed = row.verify(draft, tokens[own], logprobs[own])
-            node.length -= len(draft) - agreed
-            node.pending = row.answer[held + agreed :]
-            if row.finished and (request := self._finish(node, row)):
-                done.append(request)
+            way = node.length - len(draft) + agreed, tuple(row.answer[held + agreed :]), row.finished
+            ways.setdefault(node, {}).setdefault(way, []).append(row)
+        done = []
+        for node, parting in ways.items():
+            for (length, pending, finished), rows in parting.items():
+                leaf = node if len(rows) == len(node.rows) else self._branch(node, rows, 0 if finished else length)
+                leaf.length, leaf.pending = length, list(pending)
+                if finished and (request := self._finish(leaf)):
+                    done.append(request)
         return done
 
-    def _finish(self, leaf: Node, row: Row) -> Request | None:
-        if leaf.draft and self._drafter and row.stopped:
-            leaf.draft.follow(row.answer)
+    def _branch(self, node: Node, rows: list[Row], length: int) -> Node:
+        """Move some of a leaf's rows to a new one, with their share of its reserve and a copy of so many tokens."""
+        assert node.parent
+        share = node.reserved // len(node.rows) * len(rows)
+        node.reserved, node.rows = node.reserved - share, [row for row in node.rows if row not in rows]
+        leaf = Node(node.parent, node.start, [], share, rows=rows, draft=node.draft and node.draft.branch())
+        leaf.pages = [self._free.pop() for _ in range(pages_for(length))]
+        self._copies += zip(node.pages, leaf.pages, strict=False)
+        node.parent.children[leaf] = None
+        return leaf
+
+    def _finish(self, leaf: Node) -> Request | None:
+        if leaf.draft and self._drafter and leaf.rows[0].stopped:
+            leaf.draft.follow(leaf.rows[0].answer)
             self._drafter.learn(leaf.draft.symbols)
         self._remove(leaf)
-        self.rows -= 1
+        self.rows -= len(leaf.rows)
         if leaf.parent is None or leaf.parent.children:
             return None
         self._remove(leaf.parent)

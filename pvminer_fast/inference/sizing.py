@@ -27,11 +27,16 @@ class Sizes(NamedTuple):
 SIZES = {"cuda": Sizes(512, 4096, 1024, 2, 300), "cpu": Sizes(64, 1024, 128, 1, 32)}
 
 
+def page_bytes(shape: ModelShape, width: int) -> int:
+    """Of the keys and values in one layer."""
+    return 2 * PAGE * shape.kv_width * width
+
+
 def pages_that_fit(model: Any, pages: int, sizes: Sizes) -> int:
     """So many and a whole context more, or as many as each device has room for beside a pass's work."""
     shape, width = ModelShape.from_config(model.config.to_dict()), model.dtype.itemsize
-    work = width * (sizes.tokens * 8 * (shape.mlp + shape.hidden) + sizes.logit_rows * shape.vocabulary)
+    work = width * (sizes.tokens * 8 * (shape.mlp + shape.hidden) + 2 * sizes.logit_rows * shape.vocabulary)
     layers: Counter[torch.device] = Counter(next(layer.parameters()).device for layer in model.get_decoder().layers)
-    page = 2 * PAGE * shape.kv_width * width
+    page = page_bytes(shape, width)
     room = min((USABLE_SHARE * free_memory(device) - work) / (count * page) for device, count in layers.items())
     return 1 + max(0, min(pages + pages_for(model.config.max_position_embeddings) + 1, int(room)))

@@ -1,6 +1,6 @@
 """One of the processes of `workers.py`.
 
-It receives a function that makes its `Replier`, and then for each job the model's source with the prompter, and lists
+It receives a function that makes its `Replier`, and then for each job the other arguments of `replies`, and lists
 of numbered messages up to an empty one. It sends "more", numbered replies, log records, and "done" or a `UserError`.
 """
 
@@ -45,7 +45,7 @@ class _Parent:
 
 
 def _answer(parent: _Parent, replier: Any) -> None:
-    source, prompter = parent.get()
+    source, *others = parent.get()
     positions: dict[int, int] = {}  # in the whole job, by the index here
 
     def messages() -> Iterator[Any]:
@@ -56,7 +56,7 @@ def _answer(parent: _Parent, replier: Any) -> None:
                 positions[next(indices)] = position
                 yield message
 
-    for index, reply in replier.replies(source, messages(), prompter):
+    for index, reply in replier.replies(source, messages(), *others):
         parent.put_nowait((positions.pop(index), reply))
     parent.put_nowait("done")
 

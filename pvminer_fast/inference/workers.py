@@ -45,20 +45,20 @@ class Workers:
     def alive(self) -> bool:
         return bool(self._processes)
 
-    def replies(self, source: object, messages: Iterable[Message], prompter: Prompter) -> Iterator[tuple[int, Reply]]:
+    def replies(
+        self, source: object, messages: Iterable[Message], prompter: Prompter, *options: object
+    ) -> Iterator[tuple[int, Reply]]:
         """When a worker fails, the others finish what they hold. Any end but the normal one closes them all."""
         try:
-            yield from self._share(source, enumerate(messages), prompter)
+            yield from self._share((source, prompter, *options), enumerate(messages))
         except BaseException:
             self.close()
             raise
 
-    def _share(
-        self, source: object, messages: Iterator[tuple[int, Message]], prompter: Prompter
-    ) -> Iterator[tuple[int, Reply]]:
+    def _share(self, job: tuple[object, ...], messages: Iterator[tuple[int, Message]]) -> Iterator[tuple[int, Reply]]:
         busy, failures = list(self._processes), list[UserError]()
         for line in busy:
-            _send(line, (source, prompter))
+            _send(line, job)
         for line in busy:
             _send(line, list(islice(messages, _SHARE)))
         while busy:

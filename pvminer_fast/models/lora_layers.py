@@ -29,12 +29,16 @@ class LoraLayers:
                 modules = [layer.get_submodule(name) for name in family.mlp_in + family.mlp_out]
                 layer.get_submodule(family.mlp).forward = partial(self._mlp, index, modules)
 
-    def bind(self, flat: Tensor) -> None:
-        """Use these weights until the next call, in recomputed layers too."""
+    def bind(self, flat: Tensor, *, in_place: bool = False) -> None:
+        """Use these weights until the next call, in recomputed layers too.
+
+        `in_place` scales B within `flat`, so that a CUDA graph reads whatever is bound there later.
+        """
         self._a, self._b = {}, {}  # first, so that no autograd node of an earlier pass is reused
         stacked, bs = self._layout.split(flat)
         self._a = {group: a.unbind() for group, a in stacked.items()}
-        self._b = {name: (b * self._layout.scale).unbind() for name, b in bs.items()}
+        scale = Tensor.mul_ if in_place else Tensor.mul
+        self._b = {name: scale(b, self._layout.scale).unbind() for name, b in bs.items()}
         self._waiting = {}
 
     def _project(self, layer: int, group: Group, modules: list[Any], name: str, inputs: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def loss_sums(scores: AnswerScores, sides: SideConstants, objective: ObjectiveCo
         terms["rewards/margins"] = margins = rewards[chosen] - rewards[rejected]
         terms["rewards/accuracies"] = margins > 0
     else:
-        terms["loss/sft"] = main = -class_weights * scores.weighted
+        terms[f"loss/{objective.name}"] = main = -class_weights * scores.weighted
         gate = gate * lengths
     terms["loss/gate"] = gate = objective.gate_weight * gate
     terms["count"] = torch.ones_like(lengths)

@@ -15,8 +15,9 @@ from pvminer_fast.pipeline.comparison import Comparison, Trial
 from pvminer_fast.pipeline.comparison_views import as_markdown, as_svg
 from pvminer_fast.pipeline.ledger import Ledger
 from pvminer_fast.pipeline.phrases import percent
-from pvminer_fast.pipeline.results import predictions_name
+from pvminer_fast.pipeline.results import HELD_OUT, predictions_name
 from pvminer_fast.pipeline.stages import SHARED_OUTPUTS, Stages, open_ledger, read_splits
+from pvminer_fast.pipeline.voting import choose_vote, voted
 
 log = logging.getLogger(__name__)
 OUTPUTS = {
@@ -35,7 +36,7 @@ def compare(config: Config) -> Comparison:
         for seed in config.compare.seeds or [config.seed]:
             log.info("Seed %d", seed)
             seeded = config.model_copy(update={"seed": seed, "output_dir": ledger.folder / f"seed-{seed}"})
-            with open_ledger(seeded, _seed_outputs(arms, config.compare.splits)) as own:
+            with open_ledger(seeded, _seed_outputs(arms)) as own:
                 own.weights = ledger.weights = ledger.weights | own.weights
                 with closing(Stages(seeded, splits, own)) as stages:
                     trials[seed] = _run_seed(stages, arms)
@@ -59,11 +60,11 @@ def arm_settings(config: Config, name: str, arm: Arm) -> dict[str, object]:
     }
 
 
-def _seed_outputs(arms: Iterable[str], splits: Iterable[str]) -> list[str]:
-    own = (
-        (f"arm-{name}", f"pairs-{name}.jsonl", *(predictions_name(f"arm-{name}", at) for at in splits)) for name in arms
-    )
-    return [*SHARED_OUTPUTS, *(output for outputs in own for output in outputs)]
+def _seed_outputs(arms: Iterable[str]) -> list[str]:
+    trained = [f"arm-{name}" for name in arms]
+    models = [*trained, *map(voted, (BASELINE, *trained))]
+    predictions = (predictions_name(model, split) for model in models for split in HELD_OUT)
+    return [*SHARED_OUTPUTS, *trained, *(f"pairs-{name}.jsonl" for name in arms), *predictions]
 
 
 def _run_seed(stages: Stages, arms: Mapping[str, Mapping[str, object]]) -> dict[str, dict[str, Trial]]:
@@ -78,9 +79,15 @@ def _run_seed(stages: Stages, arms: Mapping[str, Mapping[str, object]]) -> dict[
         arm = config.model_copy(update=settings)
         cache = {"reference_cache": arm.training.reference_cache or stages.ledger.folder / "reference"}
         arm = arm.model_copy(update={"training": arm.training.model_copy(update=cache)})
-        pairs = stages.pairs(arm.pairs, "pairs.jsonl" if arm.pairs == config.pairs else f"pairs-{name}.jsonl")
+        pairs = "pairs.jsonl" if arm.pairs == config.pairs else f"pairs-{name}.jsonl"
         trained[name] = stages.train_further(f"arm-{name}", arm, sft, pairs)
-    return trials | {name: _score(stages, f"arm-{name}", model) for name, model in trained.items()}  # with one load
+    trials |= {name: _score(stages, f"arm-{name}", model) for name, model in trained.items()}  # with one load
+    for name in config.compare.votes:
+        label, model = (BASELINE, sft) if name == BASELINE else (f"arm-{name}", trained[name])
+        vote = choose_vote(stages, label, model, config.compare.splits)
+        log.info("%s: the rule is %s", voted(name), vote.rule)
+        trials[voted(name)] = {split: vote.trials[split] for split in config.compare.splits}
+    return trials
 
 
 def _score(stages: Stages, name: str, model: Path) -> dict[str, Trial]:

@@ -17,6 +17,9 @@ from pvminer_fast.annotations.scores import METRICS, Difference, Evaluation
 from pvminer_fast.config.arms import BASELINE, CONTROL
 from pvminer_fast.files.records import Record
 
+MEAN, _MACRO = "mean", "macro_"
+SUMMARIES = {MEAN: "Mean", "macro_code": "Macro Code", "macro_sub_code": "Macro Sub-code"}
+
 
 @dataclass
 class Trial:
@@ -24,10 +27,20 @@ class Trial:
 
     evaluation: Evaluation
     resample: Callable[[], np.ndarray]
+    groups: int  # that are resampled: patients, or else messages
 
     @classmethod
     def of(cls, messages: Sequence[Message], replies: Sequence[Reply], codebook: Codebook) -> Self:
-        return cls(score(messages, replies, codebook), partial(resampled_f1, messages, replies, codebook))
+        groups = len({message.group or message.id for message in messages})
+        return cls(score(messages, replies, codebook), partial(resampled_f1, messages, replies, codebook), groups)
+
+    @property
+    def merit(self) -> float:
+        return self.evaluation.mean_f1
+
+    @property
+    def resampled_merit(self) -> np.ndarray:
+        return np.nanmean(self.resampled, axis=1)
 
     @cached_property
     def resampled(self) -> np.ndarray:
@@ -37,6 +50,14 @@ class Trial:
     def against(self, baseline: "Trial") -> Evaluation:
         gains = {metric: _difference([self], [baseline], metric) for metric in METRICS}
         return self.evaluation.model_copy(update={"against_baseline": gains})
+
+    def figure(self, name: str) -> float | None:
+        """A metric's F1, or one of `SUMMARIES`."""
+        metric = self.evaluation.metrics.get(name.removeprefix(_MACRO))
+        return self.merit if metric is None else metric.macro_f1 if name.startswith(_MACRO) else metric.f1
+
+    def resampled_figure(self, name: str) -> np.ndarray:
+        return self.resampled_merit if name == MEAN else self.resampled[:, list(METRICS).index(name)]
 
 
 class Figure(BaseModel):
@@ -51,6 +72,7 @@ class Figure(BaseModel):
 class SplitFigures(BaseModel):
     messages: int
     arms: dict[str, dict[str, Figure | None]]  # by arm, then metric; null where a score does not apply
+    summaries: dict[str, dict[str, Figure | None]] = {}  # by arm, then one of `SUMMARIES`
 
 
 class Comparison(Record):
@@ -63,22 +85,25 @@ class Comparison(Record):
         first, splits = next(iter(trials.values())), {}
         for split, trial in first[BASELINE].items():
             by_arm = {arm: [own[arm][split] for own in trials.values()] for arm in first}
-            figures = {arm: {metric: _figure(by_arm, arm, metric) for metric in METRICS} for arm in by_arm}
-            splits[split] = SplitFigures(messages=trial.evaluation.messages, arms=figures)
+            arms, summaries = (
+                {arm: {name: _figure(by_arm, arm, name) for name in names} for arm in by_arm}
+                for names in (METRICS, SUMMARIES)
+            )
+            splits[split] = SplitFigures(messages=trial.evaluation.messages, arms=arms, summaries=summaries)
         return cls(seeds=list(trials), splits=splits)
 
 
 def _f1(trials: Sequence[Trial], metric: str) -> list[float]:
-    return [value for trial in trials if (value := trial.evaluation.metrics[metric].f1) is not None]
+    return [value for trial in trials if (value := trial.figure(metric)) is not None]
 
 
 def _difference(ours: Sequence[Trial], theirs: Sequence[Trial], metric: str) -> Difference | None:
-    """Of the means over seeds. None where the score does not apply."""
+    """Of the means over seeds. None where the score does not apply, and for macro F1, which is not resampled."""
 
     def resampled(trials: Sequence[Trial]) -> np.ndarray:
-        return np.mean([trial.resampled[:, list(METRICS).index(metric)] for trial in trials], axis=0)
+        return np.mean([trial.resampled_figure(metric) for trial in trials], axis=0)
 
-    if not (own := _f1(ours, metric)):
+    if metric.startswith(_MACRO) or not (own := _f1(ours, metric)):
         return None
     return Difference(
         f1=fmean(own) - fmean(_f1(theirs, metric)), interval=interval(resampled(ours) - resampled(theirs))

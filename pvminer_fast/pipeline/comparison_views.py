@@ -8,13 +8,14 @@ import matplotlib.figure
 from pvminer_fast.annotations.scores import METRICS
 from pvminer_fast.config.arms import BASELINE, CONTROL
 from pvminer_fast.pipeline import charts
-from pvminer_fast.pipeline.comparison import Comparison, Figure
+from pvminer_fast.pipeline.comparison import MEAN, SUMMARIES, Comparison, Figure
 from pvminer_fast.pipeline.phrases import gain, percent
 
 NOTE = (
     "F1 is the mean over seeds, ± their standard deviation where there are several. The 95% intervals resample the "
     "same messages for both arms. They cover the choice of messages, not of seeds. Choose on validation, never on test."
 )
+_WITH_GAINS = METRICS | {MEAN: SUMMARIES[MEAN]}
 
 
 class Table(NamedTuple):
@@ -26,15 +27,22 @@ def tables(comparison: Comparison) -> Iterator[tuple[str, list[Table]]]:
     """For each split, a heading and its tables: F1, then the gains over SFT and over the control."""
     seeds = ", ".join(map(str, comparison.seeds))
     for split, found in comparison.splits.items():
-        rows = {"F1": [[arm, *map(_spread, figures.values())] for arm, figures in found.arms.items()]}
+        arms = {arm: figures | found.summaries[arm] for arm, figures in found.arms.items()}
+        own = [
+            Table(
+                ["F1", *METRICS.values(), *SUMMARIES.values()],
+                [[arm, *map(_spread, figures.values())] for arm, figures in arms.items()],
+            )
+        ]
         for other in (BASELINE, CONTROL):
-            rows[f"Against {other}"] = [
-                [arm, *(gain(figure.against[other] if figure else None) for figure in figures.values())]
-                for arm, figures in found.arms.items()
-                if any(figure and other in figure.against for figure in figures.values())
-            ]
+            gains = {
+                arm: [figure.against.get(other) if (figure := figures[name]) else None for name in _WITH_GAINS]
+                for arm, figures in arms.items()
+            }
+            if rows := [[arm, *map(gain, row)] for arm, row in gains.items() if any(row)]:
+                own.append(Table([f"Against {other}", *_WITH_GAINS.values()], rows))
         heading = f"{split.capitalize()}: {found.messages:,} messages, seed{'s' * (len(comparison.seeds) > 1)} {seeds}"
-        yield heading, [Table([title, *METRICS.values()], own) for title, own in rows.items() if own]
+        yield heading, own
 
 
 def _spread(figure: Figure | None) -> str:
@@ -48,7 +56,7 @@ def as_markdown(comparison: Comparison) -> str:
     for heading, own in tables(comparison):
         blocks.append(f"## {heading}")
         for header, rows in own:
-            lines = [header, ["---", *["--:"] * len(METRICS)], *rows]
+            lines = [header, ["---", *["--:"] * len(header[1:])], *rows]
             blocks.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
     return "\n\n".join(blocks) + "\n"
 

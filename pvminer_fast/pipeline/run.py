@@ -1,38 +1,41 @@
 """The whole method, stage by stage, ending with the model that did best on validation."""
 
-import logging
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from pvminer_fast.annotations.scores import Evaluation
 from pvminer_fast.config import Config
-from pvminer_fast.files.digests import digest, file_digest
+from pvminer_fast.config.pipeline import VoteRule
+from pvminer_fast.files.digests import digest
 from pvminer_fast.files.storage import remove
 from pvminer_fast.files.writing import write_bytes, write_text
-from pvminer_fast.pipeline.results import HELD_OUT, ModelScores, Results, merit, predictions_name
+from pvminer_fast.pipeline.choice import best, margin, winner
+from pvminer_fast.pipeline.comparison import Trial
+from pvminer_fast.pipeline.predicting import DECODING, FIRST_REPLY
+from pvminer_fast.pipeline.results import HELD_OUT, ModelScores, Results, VoteScores, later_stage, predictions_name
 from pvminer_fast.pipeline.stages import SHARED_OUTPUTS, Stages, open_ledger, read_splits
-
-log = logging.getLogger(__name__)
-OUTPUTS = (
-    *SHARED_OUTPUTS,
-    *(predictions_name("preference", split) for split in HELD_OUT),
-    *("preference", "results.json", "model", "report.html"),
-)
+from pvminer_fast.pipeline.voting import choose_vote, voted
 
 
 class _Choice(NamedTuple):
     model: Path
     candidates: dict[str, float]  # the merit of each saved adapter, where there were several
+    used: str | None = None
+
+
+def outputs(config: Config) -> list[str]:
+    later = [name] if (name := later_stage(config.objective)) else []
+    models = [*later, *(map(voted, ("sft", *later)) if config.predict.samples else ())]
+    predictions = (predictions_name(model, split) for model in models for split in HELD_OUT)
+    return [*SHARED_OUTPUTS, *later, *predictions, "results.json", "model", "report.html"]
 
 
 def run(config: Config) -> Results:
     """Run every stage that is not finished, and return the scores."""
     splits = read_splits(config)
-    with open_ledger(config, OUTPUTS) as ledger, closing(_Run(config, splits, ledger)) as stages:
+    with open_ledger(config, outputs(config)) as ledger, closing(_Run(config, splits, ledger)) as stages:
         return stages.run()
 
 
@@ -40,70 +43,81 @@ class _Run(Stages):
     def run(self) -> Results:
         config = self.config
         self.check()
-        chosen = {"sft": self._choose("sft", self.train_sft(config))}
-        if config.objective.uses_pairs:
-            trained = self.train_further("preference", config, chosen["sft"].model, self.pairs(config.pairs))
-            chosen["preference"] = self._choose("preference", trained)
+        chosen = {"sft": self._choose("sft", self.train_sft(config), winner)}
+        if later := later_stage(config.objective):  # its best adapter must then clearly beat SFT
+            chosen[later] = self._choose(later, self.train_further(later, config, chosen["sft"].model), best)
         for name, choice in reversed(chosen.items()):  # the last model is loaded still
             self.predict(name, choice.model, "test")
-        self.close()
         results = self._evaluate(chosen)
-        self._export(chosen[results.exported].model)
+        model = chosen[results.exported].model
+        results.vote = self._vote(results.exported, model) if config.predict.samples else None
+        self.close()
+        self._publish(results)
+        self._export(model, results.vote.rule if results.vote else None)
         self._report(results)
         return results
 
-    def _choose(self, name: str, last: Path) -> _Choice:
-        """The saved adapter that does best on validation, the later on a tie. Its predictions go under `name`."""
-        earlier = sorted(last.parent.glob("adapters/step-*"), reverse=True)
-        if not earlier:
+    def _choose(self, name: str, last: Path, pick: Callable[[list[Trial]], int]) -> _Choice:
+        """One of the saved adapters, which `pick` sees the latest first. Its predictions go under `name`."""
+        models = [last, *sorted(last.parent.glob("adapters/step-*"), reverse=True)]
+        if len(models) == 1:
             self.predict(name, last, "validation")
             return _Choice(last, {})
-        predictions = {model: self.predict(f"{name}-{model.name}", model, "validation") for model in (last, *earlier)}
-        merits = {model: merit(self.trial("validation", path).evaluation) for model, path in predictions.items()}
-        best = max(merits, key=merits.__getitem__)
+        predictions = [self.predict(f"{name}-{model.name}", model, "validation") for model in models]
+        trials = [self.trial("validation", path) for path in predictions]
+        at, names = pick(trials), [str(model.relative_to(self.ledger.folder)) for model in models]
         self.ledger.stage(
             predictions_name(name, "validation"),
-            self.prediction_key(best, "validation"),
-            lambda path: write_bytes(path, [predictions[best].read_bytes()]),
+            self.prediction_key(models[at], "validation"),
+            lambda path: write_bytes(path, [predictions[at].read_bytes()]),
         )
-        return _Choice(best, {str(model.relative_to(self.ledger.folder)): value for model, value in merits.items()})
+        merits = {own: trial.merit for own, trial in zip(names, trials, strict=True)}
+        return _Choice(models[at], merits, None if at == best(trials) else names[at])
 
-    def _score(self, name: str, split: str) -> Evaluation:
-        ours, baseline = (self.trial(split, self.predictions(one, split)) for one in (name, "sft"))
-        return ours.evaluation if name == "sft" else ours.against(baseline)
-
-    def _standard_error(self) -> float:
-        """Of the difference in merit between the two models, over resamples of the validation messages."""
-        paths = (self.predictions(name, "validation") for name in ("preference", "sft"))
-        ours, theirs = (self.trial("validation", path).resampled for path in paths)
-        return float(np.nanmean(ours - theirs, axis=1).std())
+    def _trial_of(self, name: str, split: str) -> Trial:
+        return self.trial(split, self.predictions(name, split))
 
     def _evaluate(self, chosen: dict[str, _Choice]) -> Results:
-        titles = {"sft": "SFT", "preference": f"SFT + {self.config.objective.name}"}
-
-        def scores(name: str) -> ModelScores:
-            found = {at: self._score(name, at) for at in HELD_OUT}
-            return ModelScores(title=titles[name], candidates=chosen[name].candidates, **found)
-
-        margin = self._standard_error() if "preference" in chosen else 0.0
-        results = Results(models={name: scores(name) for name in chosen}, margin=margin)
-        inputs = [*map(self.split, HELD_OUT), *(self.predictions(name, at) for name in chosen for at in HELD_OUT)]
-        candidates = [choice.candidates for choice in chosen.values() if choice.candidates]
-        key = digest([*map(file_digest, inputs)], titles, self.prompt_key, *candidates)
-        path = self.ledger.stage("results.json", key, partial(write_text, text=results.as_json()))
-        if Results.load(path) != results:  # the key covers the inputs, and not the rules of scoring
-            log.info("results.json: scored again, as this version scores the same predictions differently")
-            remove(self.ledger.folder / "report.html")
-            write_text(path, results.as_json())
+        results = Results(models={})
+        for name, (_, candidates, used) in chosen.items():
+            ours, sft = ({split: self._trial_of(one, split) for split in HELD_OUT} for one in (name, "sft"))
+            if name == "sft":
+                title, scores = "SFT", {split: trial.evaluation for split, trial in ours.items()}
+            else:
+                title, scores = f"SFT + {self.config.objective.name}", {at: ours[at].against(sft[at]) for at in ours}
+                results.margin = margin(ours["validation"], sft["validation"], len(candidates) or 1)
+            results.models[name] = ModelScores(title=title, candidates=candidates, used=used, **scores)
         return results
 
-    def _export(self, model: Path) -> None:
+    def _vote(self, name: str, model: Path) -> VoteScores:
+        def seconds(of: str) -> float | None:
+            parts = self.ledger.seconds.get(predictions_name(of, "test"), {})
+            return parts.get(FIRST_REPLY, 0) + parts.get(DECODING, 0) or None
+
+        rule, merits, trials = choose_vote(self, name, model, HELD_OUT)
+        return VoteScores(
+            **self.config.predict.model_dump(include={"samples", "temperature"}),
+            **{split: trial.against(self._trial_of(name, split)) for split, trial in trials.items()},
+            rule=rule,
+            candidates={str(one): merit for one, merit in merits.items()},
+            seconds=seconds(voted(name)),
+            greedy_seconds=seconds(name),
+        )
+
+    def _publish(self, results: Results) -> None:
+        text = results.as_json()
+        path = self.ledger.stage("results.json", digest(text), partial(write_text, text=text))
+        if path.read_text(encoding="utf-8") != text:  # it was edited
+            remove(self.ledger.folder / "report.html")
+            write_text(path, text)
+
+    def _export(self, model: Path, rule: VoteRule | None) -> None:
         def work(path: Path) -> None:
             from pvminer_fast.training.export import export
 
-            export(str(model), path, base=self.base_of(model))
+            export(str(model), path, base=self.base_of(model), vote=rule)
 
-        self.ledger.stage("model", self.digest_of(model), work)
+        self.ledger.stage("model", digest(self.digest_of(model), rule) if rule else self.digest_of(model), work)
 
     def _report(self, results: Results) -> None:
         def work(path: Path) -> None:

@@ -16,7 +16,7 @@ from pvminer_fast.annotations.outputs import write_rows
 from pvminer_fast.annotations.predictions import read_replies
 from pvminer_fast.annotations.splits import split_messages
 from pvminer_fast.annotations.tables import read_rows, resolve
-from pvminer_fast.config import Config, ObjectiveConfig, PairsConfig
+from pvminer_fast.config import Config, ObjectiveConfig, PairsConfig, PredictConfig
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.digests import digest, file_digest, remembered_digests
 from pvminer_fast.files.locks import lock_folder
@@ -132,11 +132,13 @@ class Stages:
 
     def train_sft(self, config: Config) -> Path:
         """An `sft` objective in the config is kept, as it may have weights."""
-        objective = ObjectiveConfig(name="sft") if config.objective.uses_pairs else config.objective
+        objective = config.objective if config.objective.name == "sft" else ObjectiveConfig(name="sft")
         return self._train("sft", config.model_copy(update={"objective": objective, "training": config.sft_training}))
 
-    def train_further(self, name: str, config: Config, model: Path, pairs: Path) -> Path:
-        data = config.data.model_copy(update={"train": pairs})
+    def train_further(self, name: str, config: Config, model: Path, pairs: str = "pairs.jsonl") -> Path:
+        """On the file of pairs with that name, or on the training messages if the objective draws its own answers."""
+        train = self.split("train") if config.objective.uses_samples else self._pairs(config.pairs, pairs)
+        data = config.data.model_copy(update={"train": train})
         return self._train(
             name, config.model_copy(update={"model": str(model), "base_model": self.base_of(model), "data": data})
         )
@@ -162,15 +164,18 @@ class Stages:
             work(result.parent)  # which checks the reference that an earlier release gave it
         return result
 
-    def prediction_key(self, model: Path, split: str) -> str:
-        settings = self.config.predict.result_settings
+    def prediction_key(self, model: Path, split: str, decoding: PredictConfig | None = None) -> str:
+        settings = (decoding or self.config.predict.greedy).result_settings
         return digest(settings, self.digest_of(model), file_digest(self.split(split)), self.prompt_key)
 
-    def predict(self, name: str, model: Path, split: str) -> Path:
-        def work(output: Path) -> None:
-            self._model.predict(model, self.base_of(model), self.split(split), output, self.ledger.watch)
+    def predict(self, name: str, model: Path, split: str, decoding: PredictConfig | None = None) -> Path:
+        """Greedily, unless `decoding` has samples."""
+        decoding = decoding or self.config.predict.greedy
 
-        return self.ledger.stage(predictions_name(name, split), self.prediction_key(model, split), work)
+        def work(output: Path) -> None:
+            self._model.predict(model, self.base_of(model), self.split(split), output, self.ledger.watch, decoding)
+
+        return self.ledger.stage(predictions_name(name, split), self.prediction_key(model, split, decoding), work)
 
     def trial(self, split: str, predictions: Path) -> Trial:
         """Equal predictions are scored once."""
@@ -180,7 +185,7 @@ class Stages:
             self._trials[key] = Trial.of(messages, replies, self.prompter.codebook)
         return self._trials[key]
 
-    def pairs(self, pairs: PairsConfig, name: str = "pairs.jsonl") -> Path:
+    def _pairs(self, pairs: PairsConfig, name: str) -> Path:
         """From the training messages, and the SFT model's predictions on validation."""
         confusions = None
         if pairs.labels == "confusions":

@@ -81,7 +81,7 @@ def save_checkpoint(trainer: Trainer, folder: Path) -> None:
 
     def finish() -> None:
         state = {"version": VERSION, "step": trainer.done, "parameters": list(engine.parameters)}
-        (partial / STATE_FILE).write_text(json.dumps(state))
+        (partial / STATE_FILE).write_text(json.dumps(state | {"objective": trainer.state}))
         publish(checkpoint)
         prune_checkpoints(folder, trainer.config.training.keep_checkpoints)
 
@@ -93,8 +93,9 @@ def save_checkpoint(trainer: Trainer, folder: Path) -> None:
 
 
 def load_checkpoint(trainer: Trainer, checkpoint: Path) -> None:
-    """The order of examples and the learning rate follow from the step, and training draws no random numbers."""
-    trainer.done = json.loads((checkpoint / STATE_FILE).read_bytes())["step"]
+    """The order of examples, the learning rate and any random numbers follow from the step."""
+    state = json.loads((checkpoint / STATE_FILE).read_bytes())
+    trainer.done, trainer.state = state["step"], state.get("objective", {})
     trainer.engine.start_adam(trainer.done)
     for name in trainer.engine.parameters:
         with safe_open(checkpoint / f"{name}.safetensors", "pt") as file:

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 from tqdm import tqdm
 
+from pvminer_fast.config.pipeline import VoteRule
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.guards import refuse_overwrite
 from pvminer_fast.files.storage import atomic
@@ -23,7 +24,9 @@ from pvminer_fast.models.weights import shards
 _DTYPES = {"auto": None, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def export(model: str, output: Path, dtype: str = "auto", base: str | None = None) -> None:
+def export(
+    model: str, output: Path, dtype: str = "auto", base: str | None = None, vote: VoteRule | None = None
+) -> None:
     """Write `model` as a transformers model. Weights are merged in fp32 and cast once; `auto` is the base's type."""
     source = ModelSource.resolve(model, base)
     refuse_overwrite(output, _is_export, "Give a new folder.", [source.base, source.adapter])
@@ -53,7 +56,7 @@ def export(model: str, output: Path, dtype: str = "auto", base: str | None = Non
             write_json(folder / INDEX_FILE, index)
         write_settings(folder, chat, _DTYPES[dtype])
         if source.record:
-            source.record.model_copy(update={"base": None}).write(folder)
+            source.record.model_copy(update={"base": None, "vote": vote or source.record.vote}).write(folder)
         write_json(folder / EXPORT_FILE, {"format_version": 1, "files": sorted(item.name for item in folder.iterdir())})
 
 

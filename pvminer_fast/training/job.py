@@ -9,7 +9,9 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.prompt_record import PromptRecord
+from pvminer_fast.batching.judge import Judge
 from pvminer_fast.batching.steps import Examples, steps_per_epoch, token_saving
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.config import Config
@@ -32,6 +34,8 @@ from pvminer_fast.training.model import load_model
 from pvminer_fast.training.output_dir import OutputDir, run_identity
 from pvminer_fast.training.reference import ReferenceCache
 from pvminer_fast.training.reference_audit import audit_reference
+from pvminer_fast.training.reward_trainer import RewardTrainer
+from pvminer_fast.training.sampling import Sampler
 from pvminer_fast.training.saving import save_output
 from pvminer_fast.training.stopping import StopSignal, stop_signal
 from pvminer_fast.training.trainer import Trainer
@@ -72,8 +76,9 @@ def run_job(
         setup = Setup.resolve(config, source.config, source.adapter_config)  # probes the kernels
         if setup.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()  # or `peak_memory_gib` might be an earlier stage's
+        make_trainer = trainer_for(setup, tokenizer, examples, validation)
         with _out_of_memory("Loading the model", _LESS_MEMORY):
-            trainer = Trainer(setup, load_model(source, setup), examples, validation, adapter)
+            trainer = make_trainer(load_model(source, setup), examples, validation, adapter)
         remedies = (
             f"`training.tokens_per_micro_batch` below {trainer.budget}, `training.recompute=true`, {_LESS_MEMORY}"
         )
@@ -99,6 +104,16 @@ def run_job(
     return output.result
 
 
+def trainer_for(
+    setup: Setup, tokenizer: ChatTokenizer, examples: Examples, validation: Examples
+) -> Callable[..., Trainer]:
+    """What the objective refuses, it refuses now, before the weights load."""
+    if not setup.config.objective.uses_samples:
+        return partial(Trainer, setup)
+    judge = Judge(tokenizer, Codebook.load(setup.config.data.codebook), examples, validation)
+    return partial(RewardTrainer, Sampler(setup, tokenizer, examples, validation), judge)
+
+
 def _already_trained(output: OutputDir) -> Path:
     log.info("Already trained: %s", output.result)
     return output.result
@@ -106,8 +121,7 @@ def _already_trained(output: OutputDir) -> Path:
 
 def _digests_in_shares(paths: Sequence[Path]) -> list[str]:
     """Each rank reads some of the files."""
-    shares = ranks.from_all(remembered_digests(paths[ranks.rank() :: ranks.count()]))
-    return [shares[index % len(shares)][index // len(shares)] for index in range(len(paths))]
+    return ranks.interleaved(remembered_digests(paths[ranks.rank() :: ranks.count()]))
 
 
 @contextmanager
@@ -137,8 +151,9 @@ def _describe(trainer: Trainer, precision: str) -> None:
     log.info(
         "%d examples, %d steps, up to %d tokens a micro-batch.", len(trainer.examples), trainer.total, trainer.budget
     )
-    saving = token_saving(trainer.examples, trainer.config, ranks.count(), trainer.budget)
-    log.info("A step computes %.0f tokens in place of %.0f: %.1fx fewer.", *saving[::-1], saving.ratio)
+    if not trainer.config.objective.uses_samples:  # whose tokens are not known beforehand
+        saving = token_saving(trainer.examples, trainer.config, ranks.count(), trainer.budget)
+        log.info("A step computes %.0f tokens in place of %.0f: %.1fx fewer.", *saving[::-1], saving.ratio)
 
 
 def _bar(name: str, unit: str, total: int, done: int = 0) -> tqdm:

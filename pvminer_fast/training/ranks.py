@@ -122,6 +122,12 @@ def from_all[T](value: T) -> list[T]:
     return values
 
 
+def interleaved[T](share: list[T]) -> list[T]:
+    """The whole of a list, from each rank's `[rank()::count()]` of it."""
+    shares = from_all(share)
+    return [shares[index % count()][index // count()] for index in range(sum(map(len, shares)))]
+
+
 def on_any(flag: bool) -> bool:
     if count() == 1:
         return flag

@@ -1,53 +1,76 @@
 """Sampling inside a job, from the weights as they stand and without a second copy of them."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import deepspeed
 import torch
 
+from pvminer_fast.batching.dataset import token_limit
 from pvminer_fast.batching.steps import Examples
+from pvminer_fast.batching.tokens import ChatTokenizer, TokenizedExample
 from pvminer_fast.errors import UserError
 from pvminer_fast.inference.decoding import Decoder
-from pvminer_fast.inference.drafts import Drafter
+from pvminer_fast.inference.drafts import LESSONS, Drafter
 from pvminer_fast.inference.rows import Request, Row, noise
+from pvminer_fast.inference.schedule import pages_for
+from pvminer_fast.inference.sizing import SIZES, page_bytes
+from pvminer_fast.training import ranks
+from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.trainer import Trainer
 
+SPARE_TOKENS = 64  # a sample is cut off at twice its gold answer's length, and so many more
+_MEMORY_SHARE = 0.1  # the most that keys and values take of a device, unless one message needs more
 
-@torch.no_grad()
-def sample(
-    trainer: Trainer,
-    examples: Examples,
-    stops: Container[int],
-    *,
-    samples: int,
-    limit: int,
-    seed: int,
-    temperature: float = 1.0,
-    drafter: Drafter | None = None,
-) -> list[list[Row]]:
-    """Answers to each example's prompt. Every rank calls it between steps, each with examples of its own.
 
-    The storage for keys and values is given back at the end, as the next step needs that memory.
-    """
-    setup, scorer = trainer.setup, trainer.engine.deepspeed.module
-    if setup.shards_weights:
-        raise UserError("Sampling needs whole weights on each rank. Set `training.shard_weights: false`.")
-    if scorer.lora:
-        scorer.lora.bind(trainer.engine.whole("adapter").to(setup.device, setup.dtype))
-    requests = []
-    for index, example in enumerate(examples):
-        prompt = example.instruction, example.rest
-        requests.append(
-            Request(index, *prompt, [Row(limit, stops, own) for own in noise(seed, prompt, samples, limit)])
-        )
-    tokens = limit + max((len(example.rest) for example in examples), default=0)
-    settings: dict[str, Any] = {"drafter": drafter, "temperature": temperature, "backend": setup.kernels.attention}
-    with _whole(trainer) as model:
-        for _ in Decoder(model, None, tokens, **settings).decode(requests):
-            pass
-    return [request.rows for request in requests]
+class Sampler:
+    """Draws answers to the prompts of these examples. Its `setup` leaves out the memory that it keeps."""
+
+    def __init__(self, setup: Setup, tokenizer: ChatTokenizer, examples: Examples, validation: Examples) -> None:
+        if setup.shards_weights:
+            raise UserError(
+                "`objective.name: reward` needs whole weights on each rank, and this job would shard them. Set "
+                "`training.shard_weights: false` without `training.offload: all`, or `objective.name: pvminer`."
+            )
+        config, samples = setup.config, setup.config.objective.samples
+        self._stops, self._context = frozenset(tokenizer.stop_ids), token_limit(config, tokenizer.source)
+        # It learns nothing later: drafts shape the passes, and so the rounding, which resuming must repeat.
+        self._drafter = Drafter((one.answers[0] for one in examples[:LESSONS]), tokenizer.pieces, lessons=0)
+        examples, messages = [*examples, *validation], -(-config.training.examples_per_step // ranks.count())
+        self._rows = max(samples, min(messages * samples, SIZES[setup.device.type].rows))
+        needs = sorted(pages_for(len(one.rest)) + samples * pages_for(self._limit(one) + 1) for one in examples)
+        page = setup.memory_model.shape.layers * page_bytes(setup.memory_model.shape, setup.dtype.itemsize)
+        answers = max(needs[-1], min(sum(needs[-messages:]), int(_MEMORY_SHARE * setup.free_memory / page)))
+        self._pages = 1 + pages_for(max(len(one.instruction) for one in examples)) + answers
+        self.setup = replace(setup, free_memory=setup.free_memory - self._pages * page)
+        self._decoder: Decoder | None = None
+        self._adapter = torch.empty(setup.adapter.size if setup.adapter else 0, dtype=setup.dtype, device=setup.device)
+
+    def _limit(self, example: TokenizedExample) -> int:
+        return min(2 * len(example.answers[0].ids) + SPARE_TOKENS, self._context - example.prompt_length)
+
+    @torch.no_grad()
+    def __call__(self, trainer: Trainer, examples: Examples, samples: int, seed: int) -> list[list[Row]]:
+        """Every rank calls it between steps, each with examples of its own."""
+        setup, lora = self.setup, trainer.engine.deepspeed.module.lora
+        if lora:
+            lora.bind(self._adapter.copy_(trainer.engine.whole("adapter")), in_place=True)
+        requests = []
+        for index, example in enumerate(examples):
+            prompt, limit = (example.instruction, example.rest), self._limit(example)
+            rows = [Row(limit, self._stops, own) for own in noise(seed, prompt, samples, limit)]
+            requests.append(Request(index, *prompt, rows))
+        with _whole(trainer) as model:
+            decoder = self._decoder or Decoder(
+                model, self._rows, pages=self._pages, drafter=self._drafter, backend=setup.kernels.attention
+            )
+            decoder.temperature = setup.config.objective.temperature
+            for _ in decoder.decode(requests):
+                pass
+        self._decoder = decoder if lora else None  # with its CUDA graphs, where the weights stay in one place
+        return [request.rows for request in requests]
 
 
 @contextmanager

@@ -64,6 +64,7 @@ class Trainer:
             self.engine.assign("adapter", setup.adapter.initial(self.config.seed) if adapter is None else adapter)
         self.done, self.total = 0, step_count(len(examples), self.config.training)
         self.budget = setup.token_budget(max(len(example.instruction) for example in examples))
+        self.state: dict[str, Any] = {}  # what an objective carries from step to step; checkpoints keep it
         self.reference: dict[TokenizedExample, Sequence[np.ndarray]] = {}
         self._class_weights: dict[TokenizedExample, float] = {}
         for split in filter(None, (validation, examples)):
@@ -155,13 +156,24 @@ class Trainer:
             dist.all_reduce(totals)
         return dict(zip([*parts[0], "computed"], totals.tolist(), strict=True))
 
-    def _accumulate(self, step: Step) -> dict[str, float]:
-        divisor, parts = loss_divisor(step.examples, self.config.objective), []
-        for batch in step.micro_batches:
+    def _backward(self, micro_batches: Sequence[MicroBatch], divisor: int) -> dict[str, float]:
+        parts = []
+        for batch in micro_batches:
             parts.append(self._loss_sums(batch))
             self.engine.backward(parts[-1]["loss"] / divisor)
-        sums = self._add_up(parts, sum(len(batch.edges.tree.tokens) for batch in step.micro_batches))
-        return averages(sums, divisor) | {"tokens/computed": int(sums["computed"])}
+        return self._add_up(parts, sum(len(batch.edges.tree.tokens) for batch in micro_batches))
+
+    def _accumulate(self, step: Step) -> dict[str, float]:
+        """Leave the step's gradient with the engine, and return its figures."""
+        divisor = loss_divisor(step.examples, self.config.objective)
+        sums = self._backward(step.micro_batches, divisor)
+        return {
+            "pairs": sum(len(example.answers) - 1 for example in step.examples),
+            "micro_batches": len(step.micro_batches),
+            "tokens/pairwise": pairwise_tokens(step.examples),
+            **averages(sums, divisor),
+            "tokens/computed": int(sums["computed"]),
+        }
 
     def _update(self, loss: float) -> dict[str, float]:
         """A loss or gradient that is not finite stops every rank with its weights intact."""
@@ -182,9 +194,6 @@ class Trainer:
         return {
             **self._update(figures["loss"]),
             "examples": len(step.examples),
-            "pairs": sum(len(example.answers) - 1 for example in step.examples),
-            "micro_batches": len(step.micro_batches),
-            "tokens/pairwise": pairwise_tokens(step.examples),
             **figures,
             "peak_memory_gib": _peak_memory(self.setup.device) / 2**30,
             "step_seconds": time.perf_counter() - started,

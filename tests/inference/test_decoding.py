@@ -2,17 +2,21 @@ import copy
 import itertools
 import random
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from scipy.stats import chisquare
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pvminer_fast.batching.tree import common_length
 from pvminer_fast.errors import UserError
 from pvminer_fast.inference import decoding
 from pvminer_fast.inference.decoding import Decoder
 from pvminer_fast.inference.sizing import SIZES
+from pvminer_kernels.sizes import PAGE
 from tests.support.decoding import answers, drafter_for, generate, request
 from tests.support.tiny import tiny_model
 
@@ -105,10 +109,27 @@ def test_samples_depend_on_the_seed_and_the_prompt_alone(device):
     assert answers(Decoder(model), requests(work, samples=3, seed=1)) != wanted
 
 
-def test_an_instruction_and_a_message_are_computed_once_and_finished_rows_cost_nothing():
-    decoder, limits = Decoder(model_of("qwen2"), 6), [1, 2, 100, 3, 5]
-    answers(decoder, (request(at, [7] * 200, [at] * 10, limit, samples=3) for at, limit in enumerate(limits)))
-    assert decoder.counts["fed"] == 200 + sum(9 + 3 * limit for limit in limits)
+def test_what_prompts_and_samples_share_is_computed_once_and_finished_rows_cost_nothing():
+    decoder, limits = Decoder(model_of("qwen2"), 6, temperature=0.1), [1, 2, 100, 3, 5]
+    drawn = answers(decoder, (request(at, [7] * 200, [at] * 10, limit, samples=3) for at, limit in enumerate(limits)))
+    starts = [{tuple(ids[:length]) for ids, _ in own for length in range(len(ids))} for own in drawn]
+    assert sum(limits) < sum(map(len, starts)) < 3 * sum(limits) - 2 * len(limits)
+    assert decoder.counts["fed"] == 200 + sum(9 + len(own) for own in starts)
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+def test_samples_that_part_late_are_those_that_each_would_be_alone(device, drafts):
+    model = model_of("llama", device)
+    work = [(start, rest, 150) for start, rest, _ in jobs(4)]
+    alone = [request(at, *job, samples=5) for at, job in enumerate(work)]
+    lone = [replace(one, index=5 * one.index + at, rows=[row]) for one in alone for at, row in enumerate(one.rows)]
+    wanted = [own for [own] in answers(Decoder(model, temperature=0.004), lone)]
+    drafter = drafter_for(ids for ids, _ in wanted) if drafts else None
+    decoder = Decoder(model, 10, 200, drafter=drafter, temperature=0.004, sizes=SMALL)
+    together = answers(decoder, (request(at, *job, samples=5) for at, job in enumerate(work)))
+    assert [one for own in together for one in own] == wanted
+    shared = [common_length(*np.array([a, b])) for own in together for (a, _), (b, _) in itertools.pairwise(own)]
+    assert any(PAGE < length < 150 for length in shared)
 
 
 def test_requests_wait_for_storage_and_one_that_can_never_fit_is_refused():

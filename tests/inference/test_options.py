@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 
 import pvminer_fast
+from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.cli import main
 from pvminer_fast.errors import UserError
@@ -58,7 +59,7 @@ def test_a_row_holds_the_vote_of_its_samples(rows):
     found = rows(samples=4, constrained=True, max_new_tokens=120)
     assert any(row["triples"] for row in found)
     for row in found:
-        voted = vote([Reply(**sample) for sample in row["samples"]])
+        voted = vote([Reply(**sample) for sample in row["samples"]], Codebook.load("pv-miner"))
         assert row["output"] == voted.output
         assert [triple["confidence"] for triple in row["triples"]] == list(voted.confidences.values())
 

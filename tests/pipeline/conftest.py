@@ -22,7 +22,8 @@ def finished(tiny_qwen, tmp_path_factory):
         "data": {"train": "train.jsonl", "test": "test.jsonl", "group_by": "patient", "template": "Label: {{ text }}"},
         "training": {"max_steps": 2, "examples_per_step": 3, "precision": "fp32", "saved_adapters": 1},
         "sft": {"max_steps": 3, "saved_adapters": 2},
-        "predict": {"max_new_tokens": 6},
+        "objective": "pvminer",
+        "predict": {"max_new_tokens": 6, "samples": None},
         "launcher": f"{sys.executable} -m torch.distributed.run --nproc-per-node 2 --master-port {free_port()}",
     }
     write_jsonl(folder / "train.jsonl", rows[:12])
@@ -45,5 +46,6 @@ def small(tiny_qwen, tmp_path):
             "template": "Label: {{ text }}",
         },
         "training": {"max_steps": 2, "examples_per_step": 2, "precision": "fp32", "saved_adapters": 2},
+        "objective": "pvminer",
         "predict": {"max_new_tokens": 3},
     }

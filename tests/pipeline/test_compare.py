@@ -61,7 +61,10 @@ def test_arms_share_one_sft_model_one_set_of_pairs_and_one_reference(compared):
     configs = {arm: json.loads((seed / f"arm-{arm}/resolved_config.json").read_text())["config"] for arm in NAMED_ARMS}
     assert {config["model"] for config in configs.values()} == {str(seed / "sft/adapter")}
     pairs = {arm: Path(config["data"]["train"]).name for arm, config in configs.items()}
-    assert pairs == dict.fromkeys(NAMED_ARMS, "pairs.jsonl") | {"no-confusions": "pairs-no-confusions.jsonl"}
+    assert pairs == dict.fromkeys(NAMED_ARMS, "pairs.jsonl") | {
+        "no-confusions": "pairs-no-confusions.jsonl",
+        "reward": "train.jsonl",
+    }
     assert list(seed.glob("**/reference/*")) == list(seed.glob("reference/*"))
     assert len(list(seed.glob("reference/*"))) == 1
 

@@ -17,6 +17,7 @@ from pvminer_fast.config import load_config
 from pvminer_fast.errors import Stopped
 from pvminer_fast.files.stopwatch import Stopwatch
 from pvminer_fast.pipeline.predicting import SharedModel
+from pvminer_fast.pipeline.results import Results
 from pvminer_fast.pipeline.timing import read_timing
 from pvminer_fast.training.stopping import stopping_at_once
 from tests.annotations.support import answer, read_jsonl, write_jsonl
@@ -91,8 +92,11 @@ def test_a_signal_stops_each_stage_with_status_75_and_the_run_ends_as_an_unbroke
     for folder in (out, unbroken := tmp_path / "unbroken"):
         statuses, output = forked.run("run", "--config", path, f"output_dir={folder}")
         assert statuses == [0] and steps_logged(folder / "sft") == 2, output
-    for name in ("preference/adapter/adapter_model.safetensors", "results.json"):
+    for name in ("preference/adapter/adapter_model.safetensors", "predictions/sft+vote-test.jsonl"):
         assert (out / name).read_bytes() == (unbroken / name).read_bytes()
+    untimed = {"vote": {"seconds", "greedy_seconds"}}
+    first, second = (Results.load(folder / "results.json").model_dump(exclude=untimed) for folder in (out, unbroken))
+    assert first == second
 
 
 def test_a_stop_is_not_lost_where_a_library_catches_it():
@@ -107,6 +111,6 @@ def test_a_stop_is_not_lost_where_a_library_catches_it():
 def test_the_configs_predict_section_reaches_the_model(tiny_qwen, tmp_path, constrained):
     config = load_config("demo", [f"predict.constrained={constrained}", "predict.max_new_tokens=5"])
     data, output = write_jsonl(tmp_path / "data.jsonl", [{"text": "Hello"}]), tmp_path / "out.jsonl"
-    SharedModel(config).predict(tiny_qwen, None, data, output, Stopwatch("rest"))
+    SharedModel(config).predict(tiny_qwen, None, data, output, Stopwatch("rest"), config.predict.greedy)
     assert (read_jsonl(output)[0]["output"] == answer()) == constrained
     assert ("constrained" in config.predict.result_settings) == constrained

@@ -37,7 +37,7 @@ def again(finished, tmp_path, monkeypatch):
         for adapter in config.output_dir.glob("**/adapter_config.json"):
             adapter.with_name("tokenizer_note").write_text(config.model_dump_json())
 
-    def predict(shared, model, base, data, output, watch):
+    def predict(shared, model, base, data, output, watch, decoding):
         started.append(output.stem)
         rows = read_jsonl(data)
         write_jsonl(output, [{"id": row["id"], "output": run.replies(output.stem, row)} for row in rows])
@@ -62,7 +62,7 @@ def readable(report):
 def test_two_ranks_go_through_every_stage(finished):
     assert finished.log.count("2 rank(s) on cpu") == 2
     assert "predict --model=out/model --data FILE" in finished.log
-    assert all((finished.out / name).exists() for name in whole.OUTPUTS)
+    assert all((finished.out / name).exists() for name in whole.outputs(load_config(finished.folder / "config.yaml")))
     sft, preference = (read_jsonl(finished.out / name / "metrics.jsonl") for name in ("sft", "preference"))
     assert (len(sft), len(preference)) == (3, 2)
     assert preference[0]["rewards/margins"] == pytest.approx(0, abs=1e-4)
@@ -92,9 +92,9 @@ def test_text_stays_in_private_files(finished):
 
 
 def test_nothing_is_redone_for_settings_that_change_no_result(again):
-    before = {name: Path("out", name).stat().st_mtime_ns for name in whole.OUTPUTS}
+    before = {name: Path("out", name).stat().st_mtime_ns for name in whole.outputs(load_config("config.yaml"))}
     assert again("training.save_every=1", "training.offload=all", "predict.batch_size=1", "launcher=null") == []
-    assert {name: Path("out", name).stat().st_mtime_ns for name in whole.OUTPUTS} == before
+    assert {name: Path("out", name).stat().st_mtime_ns for name in whole.outputs(load_config("config.yaml"))} == before
 
 
 AFTER_PAIRS = ["preference", "preference-validation", "preference-test"]
@@ -124,23 +124,31 @@ def test_other_test_messages_retrain_nothing(again):
     assert "3 test" in Path("out/report.html").read_text()
 
 
+RENT = [{"Code": "SDOH", "Sub-code": "EconomicStability", "Span": "rent"}]
+
+
+def validating_on(count):
+    rows = [{"id": str(at), "patient": f"v{at}", "text": f"rent {at}", "annotations": RENT} for at in range(count)]
+    return f"data.validation={write_jsonl(Path('validation.jsonl'), rows)}"
+
+
 @pytest.mark.parametrize(("better", "other"), [("preference", "sft"), ("sft", "preference")])
 def test_validation_alone_chooses_the_exported_model(again, monkeypatch, better, other):
     exported = []
-    monkeypatch.setattr(whole._Run, "_export", lambda self, model: exported.append(model.parent.name))
+    monkeypatch.setattr(whole._Run, "_export", lambda self, model, rule: exported.append(model.parent.name))
     monkeypatch.setattr(whole._Run, "_report", lambda *_: None)
     right = ({"sft": SFT_VALIDATION[0], "preference": "preference-validation"}[better], f"{other}-test")
     again.replies = lambda name, row: json.dumps({"results": row["annotations"] if name in right else []})
-    again("predict.max_new_tokens=7")
+    again(validating_on(20))
     assert exported == [better]
     assert ("did not beat" in Results.load(Path("out/results.json")).verdict) == (better == "sft")
 
 
 def test_the_saved_adapter_that_does_best_on_validation_is_trained_further_and_exported(again, monkeypatch):
     exported = []
-    monkeypatch.setattr(whole._Run, "_export", lambda self, model: exported.append(model))
+    monkeypatch.setattr(whole._Run, "_export", lambda self, model, rule: exported.append(model))
     again.replies = lambda name, row: json.dumps({"results": row["annotations"] if name == SFT_VALIDATION[1] else []})
-    assert "preference" in again("predict.max_new_tokens=7")
+    assert "preference" in again(validating_on(20))
     best = Path("out/sft/adapters/step-00000001").absolute()
     assert exported == [best]
     assert json.loads(Path("out/preference/adapter/tokenizer_note").read_text())["model"] == str(best)
@@ -150,23 +158,35 @@ def test_the_saved_adapter_that_does_best_on_validation_is_trained_further_and_e
     )
 
 
-@pytest.mark.parametrize(("won", "lost", "exported"), [(5, 4, "sft"), (9, 0, "preference")])
-def test_a_gain_within_its_standard_error_does_not_replace_sft(again, monkeypatch, won, lost, exported):
+def test_an_earlier_sft_adapter_that_wins_on_a_few_messages_is_not_used(again):
+    again.replies = lambda name, row: json.dumps({"results": row["annotations"] if name == SFT_VALIDATION[1] else []})
+    again(validating_on(5))
+    assert json.loads(Path("out/preference/adapter/tokenizer_note").read_text())["model"].endswith("sft/adapter")
+    verdict = Results.load(Path("out/results.json")).verdict
+    assert "100.0, 0.0 on validation, and none is clearly better than the last, so sft/adapter is used" in verdict
+
+
+@pytest.mark.parametrize(("count", "won", "lost", "exported", "too_small"), [
+    (20, 5, 4, "sft", True), (20, 3, 0, "sft", True), (20, 9, 0, "preference", False), (20, 0, 9, "sft", False),
+    (600, 1, 0, "sft", False), (4, 2, 0, "sft", True),
+])  # fmt: skip
+def test_only_a_gain_whose_interval_excludes_zero_replaces_sft(
+    again, monkeypatch, count, won, lost, exported, too_small
+):
     monkeypatch.setattr(whole._Run, "_export", lambda *_: None)
     monkeypatch.setattr(whole._Run, "_report", lambda *_: None)
-    one = [{"Code": "SDOH", "Sub-code": "EconomicStability", "Span": "rent"}]
-    rows = [{"id": str(at), "patient": f"v{at}", "text": f"rent {at}", "annotations": one} for at in range(20)]
-    write_jsonl(Path("validation.jsonl"), rows)
 
     def replies(name, row):
-        right = range(lost, 10 + won) if name.startswith("preference") else range(10)
-        return json.dumps({"results": one if row["id"] in map(str, right) else []})
+        right = range(lost, count // 2 + won) if name.startswith("preference") else range(count // 2)
+        return json.dumps({"results": RENT if row["id"] in map(str, right) else []})
 
     again.replies = replies
-    again("data.validation=validation.jsonl")
+    again(validating_on(count))
     results = Results.load(Path("out/results.json"))
-    assert results.models["preference"].validation.triple.f1 > results.models["sft"].validation.triple.f1
-    assert results.exported == exported
+    assert (results.models["preference"].validation.triple.f1 > results.models["sft"].validation.triple.f1) == (
+        won > lost
+    )
+    assert (results.exported, f"({count} messages) is too small to tell" in results.verdict) == (exported, too_small)
 
 
 def test_the_report_is_offline_and_shows_labels_and_asked_for_text_as_text(again):
@@ -248,7 +268,7 @@ def test_a_score_that_does_not_apply_stays_out_of_the_choice_its_error_and_the_r
     again("data.validation=validation.jsonl")
     results = Results.load(Path("out/results.json"))
     assert "mean F1 100.0 against 50.0" in results.verdict
-    assert results.margin == pytest.approx((0.5 * 0.5 / 20) ** 0.5, rel=0.05)
+    assert results.margin == pytest.approx(2.093 * (0.5 * 0.5 / 19) ** 0.5, rel=0.05)  # Student's t at 19
     page = Path("out/report.html").read_text()
     assert re.search(r"<th>Sub-code</th>(\s*<td[^>]*>-</td>){3}", page)
     assert "The Sub-code score does not apply" in page

@@ -14,7 +14,6 @@ from pvminer_fast.annotations.triples import Triple
 from pvminer_fast.commands.tables import print_evaluation
 from pvminer_fast.pipeline.comparison import Comparison, Trial
 from pvminer_fast.pipeline.comparison_views import as_markdown, as_svg
-from pvminer_fast.pipeline.results import merit
 from tests.annotations.support import answer
 
 FLAT = Codebook(codes=["Pain", "Sleep"])
@@ -44,7 +43,7 @@ def test_without_sub_codes_their_score_is_null_a_dash_and_out_of_the_mean(capsys
     found = score([message], [reply], FLAT, [reply])
     stored = json.loads(found.model_dump_json())
     assert [stored["sub_code"][name] for name in ("precision", "recall", "f1", "interval", "macro_f1")] == [None] * 5
-    assert (stored["against_baseline"]["sub_code"], merit(found)) == (None, 1)
+    assert (stored["against_baseline"]["sub_code"], found.mean_f1) == (None, 1)
     print_evaluation(found, per_class=True)
     shown = capsys.readouterr().out
     assert ["Sub-code", *"-----"] in [line.split() for line in shown.splitlines()]
@@ -55,7 +54,7 @@ def test_without_sub_codes_their_score_is_null_a_dash_and_out_of_the_mean(capsys
 def test_the_span_score_says_when_there_are_no_words_to_compare(gold, predicted):
     unspaced, spaced = labelled(gold, gold, predicted), labelled("무릎이 아파요", "무릎이 아파요", "아파요")
     found = score(*zip(unspaced, strict=True), FLAT)
-    assert (found.span.f1, merit(found)) == (None, 1 / 2)
+    assert (found.span.f1, found.mean_f1) == (None, 1 / 2)
     assert "does not apply" in found.span.note
     mixed = score(*zip(unspaced, spaced, spaced, strict=True), FLAT).span
     assert (mixed.f1, "1 of 3 gold Spans" in mixed.note) == (2 / 3, True)

@@ -30,7 +30,8 @@ def contents():
 def test_nothing_is_trained_or_predicted_again_and_the_model_is_exported_from_the_moved_base():
     before = contents()
     assert pvminer_fast.run("config.yaml").exported == "sft"
-    assert contents() == before
+    assert before.items() <= contents().items()
+    assert {path.name for path in contents().keys() - before} == {"sft+vote-validation.jsonl", "sft+vote-test.jsonl"}
     assert {"sft", "preference", "predict on test"} <= {*read_timing("out").untimed}
     stored = read_jsonl(Path("out/predictions/sft-test.jsonl"))
     rows = pvminer_fast.predict("out/model", "out/data/test.jsonl", **PROMPT)

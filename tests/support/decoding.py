@@ -29,5 +29,5 @@ def answers(decoder, requests):
 
 def drafter_for(known):
     """Knows these answers with every fifth token wrong, so that drafts are both taken and refused."""
-    spoilt = ([token if at % 5 < 4 else token + 1 for at, token in enumerate(ids)] for ids in known)
+    spoilt = ([token if at % 5 < 4 else abs(token - 1) for at, token in enumerate(ids)] for ids in known)
     return Drafter([Answer(np.array([*ids, 0]), np.zeros(len(ids) + 1, np.uint8)) for ids in spoilt] * 3, PIECES)

@@ -18,11 +18,12 @@ from pvminer_fast.config import Config
 from pvminer_fast.config.schema import merge
 from pvminer_fast.training import ranks
 from pvminer_fast.training.deepspeed_private import shard, whole_size
+from pvminer_fast.training.job import trainer_for
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.model import load_model
-from pvminer_fast.training.trainer import Trainer
 from tests.support import pairs
 from tests.support.plain import Plain, with_lora
+from tests.support.plain_reward import PlainReward
 
 BASE = {
     "output_dir": "unused",
@@ -54,7 +55,7 @@ def start(settings):
     adapter = setup.adapter.load(source.adapter) if source.adapter else None
     loaded = load_model(source, setup)
     share_loaded = share_held(loaded)
-    trainer = Trainer(setup, loaded, examples, examples, adapter)
+    trainer = trainer_for(setup, tokenizer, examples, examples)(loaded, examples, examples, adapter)
     trainer.share_loaded = share_loaded
     trainer.score_reference()
 
@@ -63,6 +64,8 @@ def start(settings):
         model = peft.PeftModel.from_pretrained(model, source.adapter, is_trainable=True)
     elif config.lora:
         model = with_lora(model, config.lora.rank, config.lora.alpha)
+    if config.objective.uses_samples:
+        return trainer, PlainReward(model.double(), trainer, tokenizer.tokenizer)
     return trainer, Plain(model.double(), examples, config.objective)
 
 
@@ -98,11 +101,12 @@ def compare(settings):
         seen["norm"] = abs(figures["grad_norm"] / norm - 1)
         result |= {name: max(result[name], error) for name, error in seen.items()}
         result["losses"].append(figures["loss"])
-        result["gate_shares"].append(figures["gate/share"])
-        result["micro_batches"] = max(result["micro_batches"], len(step.micro_batches))
+        result["gate_shares"].append(figures.get("gate/share"))
+        result["micro_batches"] = max(result["micro_batches"], figures["micro_batches"])
+        result["facts"] = plain.check(figures)
     result["share_held"] = max(trainer.share_loaded, share_held(trainer.model))
     copy_weights(trainer, plain)
-    result["validation"] = abs(trainer.validate()["loss"] / plain.backward(trainer.validation) - 1)
+    result["validation"] = plain.validation_error(trainer.validate(), trainer.validation)
     trainer.engine.close()
     return result
 

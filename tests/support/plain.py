@@ -96,3 +96,9 @@ class Plain:
             (loss / count).backward()
             total += loss.item() / count
         return total
+
+    def check(self, figures):
+        """A subclass checks the other figures of the last step."""
+
+    def validation_error(self, figures, examples):
+        return abs(figures["loss"] / self.backward(examples) - 1)

@@ -4,6 +4,8 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from tests.support import pairs
+
 CORPUS = [
     '{"results": [{"Code": "SDOH", "Sub-code": "EconomicStability", "Span": "I cannot pay for the new pills"}, '
     '{"Code": "PartnershipPatient", "Sub-code": "salutation", "Span": "Hello doctor"}]}',
@@ -81,5 +83,29 @@ def tiny_model(family, tokenizer=None, **changes):
 def save_tiny_model(folder, family, tokenizer=None, **changes):
     tokenizer = tokenizer or tiny_tokenizer(family)
     tiny_model(family, tokenizer, **changes).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_torn_model(folder):
+    """Trained on `pairs.examples`, it writes a message's last rejected answer twice as often as its gold one."""
+    tokenizer, rows = tiny_tokenizer("qwen2"), []
+    for example in pairs.examples():
+        prompt = tokenizer.apply_chat_template(list(example.prompt), add_generation_prompt=True).input_ids
+        for answer, weight in ((example.chosen, 1), (example.rejected[-1], 2)):
+            rows.append((prompt, [*tokenizer.encode(answer), tokenizer.eos_token_id], weight))
+    ids = torch.zeros(len(rows), max(len(prompt + answer) for prompt, answer, _ in rows), dtype=torch.long)
+    weights = torch.zeros(ids.shape)
+    for at, (prompt, answer, weight) in enumerate(rows):
+        ids[at, : len(prompt + answer)] = torch.tensor(prompt + answer)
+        weights[at, len(prompt) : len(prompt + answer)] = weight
+    model = tiny_model("qwen2", tokenizer)
+    optimizer = torch.optim.Adam(model.parameters(), 0.02, betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, 150)
+    for _ in range(150):
+        losses = torch.nn.functional.cross_entropy(model(ids[:, :-1]).logits.mT, ids[:, 1:], reduction="none")
+        (losses * weights[:, 1:]).mean().backward()
+        optimizer.step(), schedule.step(), optimizer.zero_grad()
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
