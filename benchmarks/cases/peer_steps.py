@@ -49,7 +49,7 @@ class _Collator(DataCollatorForPreference):
         return batch | {"attention_mask": torch.ones_like(batch["attention_mask"])}
 
 
-class _StepTimer(TrainerCallback):
+class StepTimer(TrainerCallback):
     def __init__(self) -> None:
         self.seconds: list[float] = []
 
@@ -88,6 +88,24 @@ def _padded_tokens(pairs: Sequence[Pair], setting: Setting) -> int:
     return sum(2 * setting.micro_batch * -(-_length(p) // multiple) * multiple for p in pairs[:: setting.micro_batch])
 
 
+def training_arguments(folder: str, micro_batch: int, accumulation: int, steps: int) -> dict[str, Any]:
+    """What all of TRL's trainers are given."""
+    return {
+        "output_dir": folder,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": accumulation,
+        "max_steps": steps,
+        "learning_rate": models.LEARNING_RATE,
+        "optim": "adamw_torch_fused",
+        "use_cpu": not device.ON_GPU,
+        "gradient_checkpointing": False,
+        "ddp_find_unused_parameters": False,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+
+
 class Peer:
     """A PEFT model and the DPOTrainers that are built around it in turn."""
 
@@ -99,22 +117,11 @@ class Peer:
     def trainer(self, pairs: list[Pair], micro_batch: int = 1, accumulation: int = 1, steps: int = 1) -> Any:
         peft.set_peft_model_state_dict(self.model, self.adapter)
         arguments = trl.DPOConfig(
-            output_dir=self.folder,
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=accumulation,
-            max_steps=steps,
+            **training_arguments(self.folder, micro_batch, accumulation, steps),
             train_sampling_strategy="sequential",
             max_length=None,
             beta=models.DPO_BETA,
-            learning_rate=models.LEARNING_RATE,
-            optim="adamw_torch_fused",
             bf16=self.autocast,
-            use_cpu=not device.ON_GPU,
-            gradient_checkpointing=False,
-            ddp_find_unused_parameters=False,
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
         )
         arguments._n_gpu = min(arguments.n_gpu, 1)  # without a launcher, transformers would take every GPU it sees
         trainer = _TokenizedDPOTrainer(
@@ -206,7 +213,7 @@ class Peer:
         """One epoch to warm up, whose first step is the one compared with ours, and then `repeats` timed steps."""
         pairs = [pair for step in steps for pair in step]
         trainer = self.trainer(pairs, setting.micro_batch, per_rank // setting.micro_batch, len(steps) + repeats)
-        timer = _StepTimer()
+        timer = StepTimer()
         trainer.add_callback(timer)
         with self.using(trainer, setting):
             device.release()
@@ -274,13 +281,17 @@ def measure_peer(
             del peer
 
 
+def peft_model(shape: ModelShape, dtype: torch.dtype) -> Any:
+    model = models.seeded_model(shape, dtype)
+    if device.ON_GPU:  # what `use_liger_kernel=True` does when training starts, early enough for the search
+        _apply_liger_kernel_to_instance(model, fused_linear_cross_entropy=False)
+    lora = peft.LoraConfig(r=models.LORA_RANK, lora_alpha=models.LORA_ALPHA, target_modules=models.TARGET_MODULES)
+    # Adapters in the model's own precision need no casts: faster than PEFT's fp32 default, if less exact.
+    return peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
+
+
 def trl_steps(recorder: Recorder, **arguments: Any) -> None:
     def load(shape: ModelShape, folder: str) -> Peer:
-        model = models.seeded_model(shape, recorder.dtype)
-        if device.ON_GPU:  # what `use_liger_kernel=True` does when training starts, early enough for the search
-            _apply_liger_kernel_to_instance(model, fused_linear_cross_entropy=False)
-        lora = peft.LoraConfig(r=models.LORA_RANK, lora_alpha=models.LORA_ALPHA, target_modules=models.TARGET_MODULES)
-        # Adapters in the model's own precision need no casts: faster than PEFT's fp32 default, if less exact.
-        return Peer(peft.get_peft_model(model, lora, autocast_adapter_dtype=False), shape, False, folder)
+        return Peer(peft_model(shape, recorder.dtype), shape, False, folder)
 
     measure_peer(recorder, "trl", load, **arguments)

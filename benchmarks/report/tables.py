@@ -7,6 +7,7 @@ from benchmarks.cases.setups import MODELS
 from benchmarks.report.comparison import Comparison, beside, comparisons, pairs_per_second, step_rows, utilisation
 from benchmarks.report.lines import Line, Rows, finished, job_of, spread_of
 from benchmarks.report.prediction import against_peers, our_prediction, whole_runs
+from benchmarks.report.reward import reward_steps
 from pvminer_fast.commands.plan_tables import figure
 from pvminer_fast.planning.hardware import GIB
 from pvminer_fast.planning.results import Result, latest
@@ -261,6 +262,12 @@ _TABLES: list[tuple[str, Callable[[Rows], Iterator[Line]], str]] = [
         our_prediction,
         "The chosen tokens are scripted, and every pass is computed. Fed in vain are drafted tokens that were wrong, "
         "over the tokens needed. Host is the decoder's own time without the layers, at a GPU's batch sizes.",
+    ),
+    (
+        "Learning from samples",
+        reward_steps,
+        "A whole step, from drawing 8 samples a message to the update. Unlike samples share no token, and near-copies "
+        "follow a script; real ones lie between. At least credits TRL with the best estimate of its search.",
     ),
     (
         "A whole run",

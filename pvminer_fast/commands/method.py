@@ -40,7 +40,7 @@ def run(config: ConfigFile, overrides: Overrides = None) -> None:
     from pvminer_fast.pipeline.run import run as run_stages
 
     settings = load_config(config, overrides or ())
-    print_results(run_stages(settings))
+    print_results(results := run_stages(settings))
     print_timing(settings.output_dir)
     recorded = (settings.output_dir / "model" / RECORD_FILE).exists()
     prompt = {} if recorded else settings.data.model_dump(include={"codebook", "template", "system"}, exclude_none=True)
@@ -51,6 +51,10 @@ def run(config: ConfigFile, overrides: Overrides = None) -> None:
     usage = shlex.join(["predict", f"--model={settings.output_dir / 'model'}", *options])
     print(f"Report: {settings.output_dir / 'report.html'}")
     print(f"Use the model: pvminer-fast {usage} --data FILE --output FILE")
+    if vote := results.vote:
+        sampling = settings.predict.model_dump(include={"temperature", "seed"}, exclude_defaults=True)
+        sampling = {"samples": vote.samples} | sampling | ({} if recorded else {"vote": vote.rule})
+        print("For the vote, add", *(f"--{name}={value}" for name, value in sampling.items()))
 
 
 @app.command()

@@ -86,19 +86,27 @@ def print_check(findings: "Findings") -> None:
     print("\n".join(f"Warning: {warning}" for warning in findings.warnings) or "No problems found.")
 
 
-def print_results(results: "Results") -> None:
-    gains = results.gains
+def _print_test_scores(columns: dict[str, Evaluation]) -> None:
+    """With the gains of the last column, if it has a baseline."""
+    gains = [*columns.values()][-1].against_baseline
     print_table(
-        ["Test F1", *(model.title for model in results.models.values()), *["Gain (95%)"] * bool(gains)],
+        ["Test F1", *columns, *["Gain (95%)"] * bool(gains)],
         (
             [
                 title,
-                *(percent(model.test.metrics[name].f1) for model in results.models.values()),
+                *(percent(one.metrics[name].f1) for one in columns.values()),
                 *([gain(gains[name])] if gains else []),
             ]
             for name, title in METRICS.items()
         ),
     )
+
+
+def print_results(results: "Results") -> None:
+    _print_test_scores({model.title: model.test for model in results.models.values()})
+    if results.vote:
+        exported = results.models[results.exported]
+        _print_test_scores({exported.title: exported.test, "With a vote": results.vote.test})
     print(*results.notes, results.verdict, sep="\n")
 
 

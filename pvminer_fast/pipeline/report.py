@@ -25,6 +25,8 @@ from pvminer_fast.pipeline.timing import read_timing
 
 _CURVES = {
     "loss": "Loss",
+    "samples/f1": "Mean F1 of the samples",
+    "samples/distinct": "Distinct samples of a message",
     "logps/chosen": "Log-likelihood of the chosen answers",
     "gate/share": "Share of tokens under the gate",
     "logps/rejected": "Log-likelihood of the rejected answers",

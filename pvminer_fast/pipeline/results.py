@@ -9,6 +9,7 @@ from pvminer_fast.files.records import Record
 from pvminer_fast.pipeline.phrases import percent
 
 HELD_OUT = ("validation", "test")
+VOTED = "+vote"  # ends the name of a model with its vote
 WORTHWHILE = 0.01  # a gain in merit; data that can neither show it nor rule it out is too small
 
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.stopwatch import add_seconds
 from pvminer_fast.pipeline.ledger import BETWEEN, EARLIER, LEDGER_FILE, REST, Ledger
+from pvminer_fast.pipeline.results import VOTED
 
 _STAGES = {  # by how the name of its output starts
     "data/": "split",
@@ -61,5 +62,6 @@ def read_timing(output_dir: str | PathLike[str]) -> Timing:
 
 def _stage(name: str) -> str:
     if name.startswith("predictions/"):
-        return f"predict on {Path(name).stem.rpartition('-')[2]}"
+        model, _, split = Path(name).stem.rpartition("-")
+        return f"{'vote' if model.endswith(VOTED) else 'predict'} on {split}"
     return next((stage for start, stage in _STAGES.items() if name.startswith(start)), name)

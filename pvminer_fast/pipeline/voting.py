@@ -8,6 +8,7 @@ from pvminer_fast.annotations.predictions import read_samples
 from pvminer_fast.config.pipeline import AGREEMENT, VoteRule
 from pvminer_fast.inference.votes import vote
 from pvminer_fast.pipeline.comparison import Trial
+from pvminer_fast.pipeline.results import VOTED
 from pvminer_fast.pipeline.stages import Stages
 
 _SHARES = (0.25, 0.375, 0.5, 0.625)
@@ -20,7 +21,7 @@ class Vote(NamedTuple):
 
 
 def voted(name: str) -> str:
-    return f"{name}+vote"
+    return name + VOTED
 
 
 def choose_vote(stages: Stages, name: str, model: Path, splits: Iterable[str]) -> Vote:

@@ -8,6 +8,7 @@ import pytest
 from benchmarks.report.comparison import comparisons
 from benchmarks.report.pages import write_report
 from benchmarks.report.prediction import against_peers, our_prediction
+from benchmarks.report.reward import reward_steps
 from pvminer_fast.planning.results import latest, read_results
 from tests.support import launch
 
@@ -19,7 +20,7 @@ def test_every_kind_of_case_runs_and_agrees_with_its_peer(tmp_path):
     rows = read_results(tmp_path)
     assert {row.status for row in rows} == {"ok"}
     kinds = {"case", "first_step", "step", "head", "attention", "profile", "rank", "job", "prediction", "run"}
-    assert {row.kind for row in rows} == kinds
+    assert {row.kind for row in rows} == kinds | {"reward"}
 
     assert [each.agrees for each in comparisons(rows)] == [True, True]
     assert all(each.flop_ratio > 1 for each in comparisons(rows))
@@ -37,8 +38,13 @@ def test_every_kind_of_case_runs_and_agrees_with_its_peer(tmp_path):
     assert float(drafted["Tokens a row a pass"]) > 2
     assert (plain["Tokens a row a pass"], plain["Fed in vain"]) == ("1.00", "0.0%")
 
+    unlike, alike = (row.values for row in latest(rows, "reward") if row.matches(side="ours"))
+    assert (unlike["samples/distinct"], alike["samples/distinct"]) == (8, 4)
+    assert unlike["tokens/computed"] > 2 * alike["tokens/computed"]
+    assert [line["Basis"] for line in reward_steps(rows)] == ["one run"] * 2
+
     write_report(rows, tmp_path / "report")
     page = (tmp_path / "report" / "README.md").read_text()
     training = ("Whole steps against peers", "Ablation", "Head", "Attention", "One rank of many", "A whole job")
-    for title in (*training, "Prediction against peers", "Our prediction", "A whole run"):
+    for title in (*training, "Prediction against peers", "Our prediction", "Learning from samples", "A whole run"):
         assert title in finished.stdout and f"### {title}" in page

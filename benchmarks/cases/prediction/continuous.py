@@ -39,19 +39,26 @@ def _write(manager: Any, primed: bool, task: Task) -> list[list[int]]:
     return _complete(manager, [task.instruction + message for message in task.messages], task.lengths)
 
 
+def batching_options(tokens: int, attention: str, rows: int, page: int, batch: int) -> dict[str, Any]:
+    """For a `ContinuousBatchingConfig`. `tokens` is the length of the longest row."""
+    pages = tokens // page + 2
+    renamed = hasattr(ContinuousBatchingConfig, "page_size")  # not yet in transformers 5.17
+    return {
+        **({"page_size": page, "auto_switch_to_flash": False} if renamed else {"block_size": page}),
+        "max_batch_tokens": batch,
+        "max_requests_per_batch": rows,
+        "max_blocks_per_request": pages + pages % 2 if attention.startswith("flash") else 0,
+        "num_blocks": None if device.ON_GPU else 2 * (rows + 1) * pages,  # on a CPU it would take most of the memory
+    }
+
+
 @contextmanager
 def batching(
     model: Any, task: Task, attention: str, rows: int, page: int, batch: int, primed: bool
 ) -> Iterator[Decode]:
     model.set_attn_implementation(attention)
-    pages = (len(task.instruction) + task.longest) // page + 2
-    renamed = hasattr(ContinuousBatchingConfig, "page_size")  # not yet in transformers 5.17
     config = ContinuousBatchingConfig(
-        **({"page_size": page, "auto_switch_to_flash": False} if renamed else {"block_size": page}),
-        max_batch_tokens=batch,
-        max_requests_per_batch=rows,
-        max_blocks_per_request=pages + pages % 2 if attention.startswith("flash") else 0,
-        num_blocks=None if device.ON_GPU else 2 * (rows + 1) * pages,  # on a CPU it would take most of the memory
+        **batching_options(len(task.instruction) + task.longest, attention, rows, page, batch),
         allow_block_sharing=bool(task.instruction),  # or a repeat would find the messages of the run before
     )
     greedy = GenerationConfig(do_sample=False, eos_token_id=-1)
