@@ -8,7 +8,7 @@ import numpy as np
 
 from pvminer_fast.batching.micro_batch import build_micro_batch
 from pvminer_fast.batching.tokens import TokenizedExample
-from pvminer_fast.batching.tree import common_length, sort_sequences
+from pvminer_fast.batching.tree import sort_sequences
 from pvminer_fast.config import Config, TrainingConfig
 
 Examples = Sequence[TokenizedExample]
@@ -32,16 +32,16 @@ def step_examples(examples: Examples, config: Config) -> Iterator[Examples]:
 
 def tree_size(example: TokenizedExample) -> int:
     """At most this many tokens go through the model for the example alone."""
-    chosen, *rejected = (answer.ids[:-1] for answer in example.answers)
-    return example.prompt_length + len(chosen) + sum(len(ids) - common_length(chosen, ids) for ids in rejected)
+    answers = [answer.ids[:-1] for answer in example.answers]
+    return example.prompt_length + sum(map(len, answers)) - sum(sort_sequences(answers)[1])
 
 
 def pairwise_tokens(examples: Examples) -> int:
-    """What a trainer that runs both sequences of every pair computes; in SFT, one sequence an example."""
+    """What a trainer that runs both sequences of every pair computes; without pairs, one sequence an answer."""
     total = 0
     for example in examples:
         chosen, *rejected = (example.prompt_length + len(answer.ids) for answer in example.answers)
-        total += chosen * max(1, len(rejected)) + sum(rejected)
+        total += chosen * (1 if example.advantages else max(1, len(rejected))) + sum(rejected)
     return total
 
 

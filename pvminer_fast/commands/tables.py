@@ -89,17 +89,10 @@ def print_check(findings: "Findings") -> None:
 def _print_test_scores(columns: dict[str, Evaluation]) -> None:
     """With the gains of the last column, if it has a baseline."""
     gains = [*columns.values()][-1].against_baseline
-    print_table(
-        ["Test F1", *columns, *["Gain (95%)"] * bool(gains)],
-        (
-            [
-                title,
-                *(percent(one.metrics[name].f1) for one in columns.values()),
-                *([gain(gains[name])] if gains else []),
-            ]
-            for name, title in METRICS.items()
-        ),
-    )
+    rows = [[title, *(percent(one.metrics[name].f1) for one in columns.values())] for name, title in METRICS.items()]
+    if gains:
+        rows = [[*row, gain(gains[name])] for row, name in zip(rows, METRICS, strict=True)]
+    print_table(["Test F1", *columns, *["Gain (95%)"] * bool(gains)], rows)
 
 
 def print_results(results: "Results") -> None:

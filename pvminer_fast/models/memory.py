@@ -10,6 +10,8 @@ from pvminer_kernels import sizes
 HEAD_SCRATCH = sizes.HEAD_SCRATCH + 8 * 2**20  # with the head's small buffers
 USABLE_SHARE = 0.9  # of free memory; the rest is for the allocator's gaps and the libraries' workspaces
 WHOLE_WEIGHTS_SHARE = 0.35  # weights that take more of a device than this are sharded
+_WHOLE_TO_SAMPLE = 0.7  # likewise for an objective that samples, which sharded weights cannot do
+SAMPLING_SHARE = 0.1  # the most that samples' keys and values take of a device, unless one message needs more
 LARGEST_MICRO_BATCH = 65_536
 SUB_GROUP = 200_000_000  # parameters that the optimizer updates at once
 # PyTorch's attention takes its queries in runs, each with a copy of their ancestors' keys and values. Under a long
@@ -38,7 +40,8 @@ class MemoryModel:
         training, zero = config.training, config.deepspeed.get("zero_optimization", {})
         sharded = training.shard_weights
         if sharded == "auto":
-            large = self.ranks > 1 and self.shape.parameters * self.width > WHOLE_WEIGHTS_SHARE * memory
+            share = _WHOLE_TO_SAMPLE if config.objective.uses_samples else WHOLE_WEIGHTS_SHARE
+            large = self.ranks > 1 and self.shape.parameters * self.width > share * memory
             sharded = large or any(key.startswith(("stage3_", "offload_param")) for key in zero)
         return replace(self, shard_weights=sharded or training.offload == "all", offload=training.offload)
 

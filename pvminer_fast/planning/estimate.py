@@ -10,9 +10,10 @@ import numpy as np
 from pvminer_fast.batching.micro_batch import build_micro_batch
 from pvminer_fast.batching.steps import Examples, distribute, pairwise_tokens, step_count, tree_size
 from pvminer_fast.config import ObjectiveConfig
-from pvminer_fast.models.memory import USABLE_SHARE, MemoryModel
+from pvminer_fast.models.memory import SAMPLING_SHARE, USABLE_SHARE, MemoryModel
 from pvminer_fast.planning.hardware import GIB, Cluster
 from pvminer_fast.planning.inputs import Job
+from pvminer_fast.planning.samples import sampling_passes
 from pvminer_fast.planning.speed import Load, Speed
 from pvminer_fast.planning.traffic import step_traffic
 from pvminer_fast.planning.work import Work
@@ -79,8 +80,8 @@ def _heavy(job: Job, size: int, budget: int) -> list[Work]:
 
 
 def _pairs(examples: Examples) -> int:
-    """In SFT, an example counts as one."""
-    return sum(max(1, len(example.answers) - 1) for example in examples)
+    """In SFT an example counts as one, and so does a sample."""
+    return sum(len(example.advantages) or max(1, len(example.answers) - 1) for example in examples)
 
 
 def _worst(model: MemoryModel, job: Job, free: float, batches: Sequence[Work]) -> tuple[float, int]:
@@ -103,6 +104,8 @@ def estimate(job: Job, cluster: Cluster, speed: Speed) -> Estimate:
     training = job.with_step(job.examples_per_step(cluster.gpus)).config.training
     free = (cluster.gpu.memory_gib - RUNTIME_GIB) * GIB
     model = memory_model(job, cluster.gpus).placed(job.config, free)
+    sampled = job.config.objective.uses_samples
+    free *= 1 - SAMPLING_SHARE * sampled
     instruction = max(len(example.instruction) for example in job.examples)
     budget = training.tokens_per_micro_batch
     budget = model.token_budget(free, instruction, training.recompute) if budget == "auto" else budget
@@ -117,6 +120,8 @@ def estimate(job: Job, cluster: Cluster, speed: Speed) -> Estimate:
     load = Load(model, total / parts, len(batches) / parts, recomputed / total.tokens)
 
     time, steps = speed.step(load, cluster), step_count(job.example_count, training)
+    if sampled:
+        time = time._replace(compute=time.compute + speed.sampling(load, cluster, sampling_passes(drawn)))
     scored_steps = min(steps, job.example_count / per_step) * job.config.objective.uses_reference
     hours = (steps * time.total + scored_steps * speed.reference(load, cluster).total) / 3600
     peak, recomputed_at_peak = _worst(model, job, free, batches + _heavy(job, size, budget))
@@ -125,7 +130,7 @@ def estimate(job: Job, cluster: Cluster, speed: Speed) -> Estimate:
     return Estimate(
         gpus=cluster.gpus,
         nodes=cluster.nodes,
-        fits=peak <= USABLE_SHARE * free,
+        fits=peak <= USABLE_SHARE * free and not (sampled and model.shard_weights),
         peak_memory_gib=peak / GIB,
         usable_memory_gib=USABLE_SHARE * free / GIB,
         memory_gib={name: part / GIB for name, part in (memory | {"activations": peak - sum(memory.values())}).items()},

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pvminer_fast.batching.steps import Examples
+from pvminer_fast.batching.tokens import TokenizedExample
 from pvminer_fast.config import Config, load_config
 from pvminer_fast.errors import UserError
 from pvminer_fast.models.peft_files import rank_and_alpha
@@ -13,6 +14,7 @@ from pvminer_fast.models.shapes import HUB_NAMES, MODELS, ModelShape
 from pvminer_fast.models.source import ModelSource, read_json
 from pvminer_fast.models.support import check_settings, check_supported
 from pvminer_fast.planning.hardware import look_up
+from pvminer_fast.planning.samples import with_samples
 from pvminer_fast.planning.workloads import WORKLOADS, make_examples
 
 SAMPLE = 128  # examples that stand for a workload
@@ -74,11 +76,18 @@ def describe_job(
     rank, _ = rank_and_alpha(config.lora, adapter_config) or (None, None)
     if workload:
         examples = make_examples(look_up(WORKLOADS, workload, "--workload"), shape.vocabulary, SAMPLE)
-        return Job(config, shape, rank, examples, example_count, f"the `{workload}` workload", examples_per_gpu)
+        data = f"the `{workload}` workload"
+    else:
+        examples, data = _read_examples(config), str(config.data.train)
+        example_count = len(examples)
+    if config.objective.uses_samples:
+        examples = [with_samples(example, config.objective.samples) for example in examples]
+    return Job(config, shape, rank, examples, example_count, data, examples_per_gpu)
 
+
+def _read_examples(config: Config) -> list[TokenizedExample]:
     from pvminer_fast.annotations.examples import read_examples
     from pvminer_fast.batching.dataset import prepare_examples, training_tokenizer
 
     file = read_examples(config.data.train, config)
-    examples = prepare_examples(file, config, training_tokenizer(config, file), str(config.data.train))
-    return Job(config, shape, rank, examples, len(examples), str(config.data.train), examples_per_gpu)
+    return prepare_examples(file, config, training_tokenizer(config, file), str(config.data.train))

@@ -35,6 +35,8 @@ class Plan:
         asked, smallest, training = self.asked, self.smallest, self.job.config.training
         if smallest:
             yield f"The smallest set-up that fits has {smallest.gpus} of these GPUs."
+        elif self.job.config.objective.uses_samples:
+            yield "`reward` needs whole weights on each GPU, and they do not fit. Try `objective.name=pvminer`."
         else:
             remedy = "LoRA, " * (not self.job.lora_rank) + "`auto` micro-batches and recomputation"
             yield f"It does not fit on {self.scaling[-1].gpus} of these GPUs. Try {remedy}, or a larger GPU."

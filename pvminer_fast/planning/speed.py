@@ -60,6 +60,13 @@ class Speed(NamedTuple):
         gathered = step_traffic(model, load.micro_batches).gathered / 2 if model.shard_weights else 0
         return self._with_traffic(compute, gathered / cluster.ring_rate, model)
 
+    def sampling(self, load: Load, cluster: Cluster, passes: float) -> float:
+        """The same tokens, forward only, in so many passes that each read all the weights."""
+        model = load.model
+        reading = self.memory * model.width * model.shape.parameters / (cluster.gpu.bandwidth_gbs * 1e9)
+        flops = load.work.forward_flops(model.shape, model.lora_rank)
+        return self._on_gpu(load, cluster, flops, 1, 0) + passes * reading
+
     def _on_gpu(self, load: Load, cluster: Cluster, flops: tuple[float, ...], passes: float, states: float) -> float:
         model, layers, (projections, attention, head) = load.model, load.model.shape.layers, flops
         rate = cluster.gpu.tflops * 1e12 / (1 if model.width == 2 else FP32_SLOWDOWN)

@@ -33,7 +33,7 @@ def limit_minutes(plan: Plan, model: MemoryModel) -> int:
     data = job.config.data.train
     if not (resolve(data).is_file() and holds_pairs(next(read_rows(data)))):
         sft = estimate(_sft_job(job), plan.cluster, plan.calibration.speed).hours
-        hours = sft + hours * job.config.objective.uses_pairs + _prediction_seconds(job, plan, model) / 3600
+        hours = sft + hours * (job.config.objective.name != "sft") + _prediction_seconds(job, plan, model) / 3600
     minutes = _START_MINUTES + _MARGIN * 60 * hours + warning_seconds(plan, model) / 60
     return min(math.ceil(minutes), _MOST_MINUTES)
 
@@ -42,7 +42,9 @@ def _sft_job(job: Job) -> Job:
     config = job.config.model_copy(
         update={"objective": ObjectiveConfig(name="sft"), "training": job.config.sft_training}
     )
-    return replace(job, config=config, examples=[replace(one, answers=one.answers[:1]) for one in job.examples])
+    return replace(
+        job, config=config, examples=[replace(one, answers=one.answers[:1], advantages=()) for one in job.examples]
+    )
 
 
 def _prediction_seconds(job: Job, plan: Plan, model: MemoryModel) -> float:
@@ -50,15 +52,16 @@ def _prediction_seconds(job: Job, plan: Plan, model: MemoryModel) -> float:
     config, weights = job.config, model.width * job.shape.parameters
     token = max(Speed().memory * weights / (plan.cluster.gpu.bandwidth_gbs * 1e9), Speed().host * job.shape.layers)
 
-    def seconds(path: Path | None, share: float) -> float:
+    def seconds(path: Path | None, share: float, samples: int = 1) -> float:
         messages = sum(1 for _ in read_rows(path)) if path and resolve(path).is_file() else share * job.example_count
         size = config.predict.batch_size
-        batches = math.ceil(messages * (config.predict.samples or 1) / (_AUTO_BATCH if size == "auto" else size))
+        batches = math.ceil(messages * samples / (_AUTO_BATCH if size == "auto" else size))
         return batches * config.predict.max_new_tokens * token
 
-    validation = seconds(config.data.validation, config.split.validation)
-    test = seconds(config.data.test, config.split.test)
-    stages = [config.sft_training, *[config.training] * config.objective.uses_pairs]
+    splits = (config.data.validation, config.split.validation), (config.data.test, config.split.test)
+    validation, test = (seconds(*split) for split in splits)
+    stages = [config.sft_training, *[config.training] * (config.objective.name != "sft")]
     decoding = sum((stage.saved_adapters if config.lora else 1) * validation + test for stage in stages)
+    decoding += sum(seconds(*split, config.predict.samples or 0) for split in splits)  # the vote
     loads = len(stages) if config.lora else 2 * len(stages) - 1  # a whole SFT model is loaded again for the test
     return decoding + loads * (_LOAD_SECONDS + weights / _DISK_RATE)

@@ -17,12 +17,12 @@ from pvminer_fast.inference.drafts import LESSONS, Drafter
 from pvminer_fast.inference.rows import Request, Row, noise
 from pvminer_fast.inference.schedule import pages_for
 from pvminer_fast.inference.sizing import SIZES, page_bytes
+from pvminer_fast.models.memory import SAMPLING_SHARE
 from pvminer_fast.training import ranks
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.trainer import Trainer
 
 SPARE_TOKENS = 64  # a sample is cut off at twice its gold answer's length, and so many more
-_MEMORY_SHARE = 0.1  # the most that keys and values take of a device, unless one message needs more
 
 
 class Sampler:
@@ -42,7 +42,7 @@ class Sampler:
         self._rows = max(samples, min(messages * samples, SIZES[setup.device.type].rows))
         needs = sorted(pages_for(len(one.rest)) + samples * pages_for(self._limit(one) + 1) for one in examples)
         page = setup.memory_model.shape.layers * page_bytes(setup.memory_model.shape, setup.dtype.itemsize)
-        answers = max(needs[-1], min(sum(needs[-messages:]), int(_MEMORY_SHARE * setup.free_memory / page)))
+        answers = max(needs[-1], min(sum(needs[-messages:]), int(SAMPLING_SHARE * setup.free_memory / page)))
         self._pages = 1 + pages_for(max(len(one.instruction) for one in examples)) + answers
         self.setup = replace(setup, free_memory=setup.free_memory - self._pages * page)
         self._decoder: Decoder | None = None

@@ -101,3 +101,16 @@ def test_an_optional_size_that_is_no_number_is_refused(plan, tiny_qwen, tmp_path
     config = json.loads((tiny_qwen / "config.json").read_text()) | {key: "2"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert f"positive `{key}`" in plan("--model", tmp_path / "config.json")
+
+
+def test_reward_is_planned_with_its_samples_and_needs_whole_weights(plan):
+    sft, few, many = (
+        plan("--model", "llama-3.1-8b", f"objective={objective}", "objective.name=" + name)
+        for name, objective in (("sft", "{}"), ("reward", "{samples: 4}"), ("reward", "{samples: 16}"))
+    )
+    answers = sft["tokens_per_step"] - 3300 - 8 * 50
+    assert many["tokens_per_step"] - few["tokens_per_step"] == pytest.approx(12 * answers / 2, rel=0.15)
+    assert many["pairs_per_second"] == pytest.approx(8 * 16 / many["step_seconds"])
+    assert few["step_seconds"] > 1.5 * sft["step_seconds"] and few["usable_memory_gib"] < sft["usable_memory_gib"]
+    large = plan("--model", "llama-3.3-70b", "--gpus", 8, "objective.name=reward")
+    assert not large["fits"] and "needs whole weights" in large["advice"][0]
