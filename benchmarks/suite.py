@@ -151,7 +151,7 @@ def cpu_cases() -> list[Case]:
         _peer("trl", model, 530, MAIN_WORKLOADS[:1]),
         replace(_peer("trl", model, 240, MAIN_WORKLOADS[1:]), name=f"trl/{model}/no-instruction"),
         *_predictions(model, predicting, runs=_settings(64), limits=(1, 45, 150)),
-        *_rewards(model, (330, 900), 2),
+        *_rewards(model, (330, 1200), 2),
         _ours("ablation", 30, model, [("pv-miner", "dpo")], 2),
         Case("loop", ".loop:loop", 60, {"model": "narrow", "workload": "tiny-chat"}),
         Case("flops", ".flops:flops", 45, {"model": model, "workloads": MAIN_WORKLOADS}),

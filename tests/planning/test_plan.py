@@ -105,7 +105,7 @@ def test_an_optional_size_that_is_no_number_is_refused(plan, tiny_qwen, tmp_path
 
 def test_reward_is_planned_with_its_samples_and_needs_whole_weights(plan):
     sft, few, many = (
-        plan("--model", "llama-3.1-8b", f"objective={objective}", "objective.name=" + name)
+        plan("--model", "qwen2.5-1.5b", f"objective={objective}", "objective.name=" + name)
         for name, objective in (("sft", "{}"), ("reward", "{samples: 4}"), ("reward", "{samples: 16}"))
     )
     answers = sft["tokens_per_step"] - 3300 - 8 * 50
