@@ -64,6 +64,17 @@ def test_a_row_holds_the_vote_of_its_samples(rows):
         assert [triple["confidence"] for triple in row["triples"]] == list(voted.confidences.values())
 
 
+def test_another_rule_votes_again_on_the_stored_samples(command, rows, tmp_path, monkeypatch):
+    options, out = ("--samples=4", "--constrained", "--max-new-tokens=120"), tmp_path / "out"
+    wanted = rows(samples=4, constrained=True, max_new_tokens=120, vote=0.25)
+    assert command(*options) == 0
+    agreed = out.read_bytes()
+    monkeypatch.delattr(decoding, "Decoder")
+    assert command(*options, "--vote=0.25") == 0
+    assert read_jsonl(out) == [row | {"format_version": 1} for row in wanted] and out.read_bytes() != agreed
+    assert command(*options, "--vote=agreement") == 0 and out.read_bytes() == agreed
+
+
 def test_options_that_change_no_reply_reach_the_decoder(command):
     with (
         mock.patch.object(decoding, "Decoder", wraps=decoding.Decoder) as decoder,
@@ -81,6 +92,8 @@ def test_options_that_change_no_reply_reach_the_decoder(command):
         (["--temperature=0.8"], "--temperature needs --samples"),
         (["--samples=2", "--temperature=0"], "temperature"),
         (["--samples=2", "--temperature=inf"], "temperature"),
+        (["--vote=0.5"], "--vote needs --samples"),
+        (["--samples=8", "--vote=3"], "vote: should be"),
         (["--batch-size=many"], "batch_size"),
         (["--batch-size=0"], "batch_size"),
         (["--workers=0"], "--workers must be"),

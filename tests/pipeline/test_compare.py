@@ -48,8 +48,9 @@ def compared(tiny_qwen, one_rank, tmp_path_factory):
         "data": {"train": str(write_jsonl(folder / "train.jsonl", rows)), "template": "{{ text }}"},
         "split": {"validation": 0.25, "test": 0.25},
         "training": {"max_steps": 2, "examples_per_step": 2, "precision": "fp32", "learning_rate": 0.01},
-        "predict": {"max_new_tokens": 12},
-        "compare": {"arms": list(NAMED_ARMS)},
+        "predict": {"max_new_tokens": 12, "samples": 2},
+        "objective": {"name": "reward", "samples": 2},
+        "compare": {"arms": list(NAMED_ARMS), "votes": ["sft", "reward"]},
     }
     (folder / "config.yaml").write_text(yaml.safe_dump(settings))
     compare(load_config(folder / "config.yaml"))
@@ -88,7 +89,7 @@ def test_the_command_finds_the_work_done_and_shows_no_text(compared):
     assert done.returncode == 0, done.stderr
     assert {path: path.stat().st_mtime_ns for path in trained} == trained
     written = [(compared / f"out/comparison.{kind}").read_text() for kind in ("json", "md", "svg")]
-    assert all(arm in text for arm in NAMED_ARMS for text in written)
+    assert all(arm in text for arm in (*NAMED_ARMS, "sft+vote", "reward+vote") for text in written)
     assert "Validation: 2 messages, seed 0" in done.stdout
     assert re.search(r"arm-dpo +\d+\.\d +\d+% +start-up", done.stdout)
     assert MARKER not in "".join([done.stdout, done.stderr, *written])
@@ -97,7 +98,7 @@ def test_the_command_finds_the_work_done_and_shows_no_text(compared):
 def test_a_new_seed_or_arm_trains_only_itself_and_keeps_the_splits(compared, tmp_path, monkeypatch):
     out, started = shutil.copytree(compared / "out", tmp_path / "out"), []
     note_training(monkeypatch, started)
-    changes = ["compare.seeds=[0, 1]", "compare.arms=[dpo, {soft: {objective: {beta: 0.1}}}]"]
+    changes = ["compare={seeds: [0, 1], votes: [sft], arms: [dpo, {soft: {objective: {name: dpo, beta: 0.1}}}]}"]
     found = compare(
         load_config(compared / "config.yaml", [f"output_dir={out}", "compare.splits=[validation]", *changes])
     )
@@ -128,6 +129,9 @@ def test_means_spreads_and_paired_intervals():
         mean, half = differences.mean(), 1.96 * differences.std() / count**0.5
         assert figure.against[other].f1 == pytest.approx(mean)
         assert figure.against[other].interval == pytest.approx((mean - half, mean + half), abs=0.15 * half)
+        mean_f1 = found.splits["test"].summaries["pvminer"]["mean"].against[other]  # the labels are always right
+        assert [mean_f1.f1, *mean_f1.interval] == pytest.approx(np.array([mean, *figure.against[other].interval]) / 2)
+    assert found.splits["test"].summaries["sft"]["macro_sub_code"].by_seed == [1, 1]
     assert [list(arms[arm]["triple"].against) for arm in ("sft", "sft-continued")] == [[], ["sft"]]
     assert f"| {100 * fmean(accuracy):.1f} ± {100 * stdev(accuracy):.1f} |" in as_markdown(found)
 
@@ -147,6 +151,7 @@ def test_an_arm_keeps_the_configs_tuning_only_under_the_same_objective():
         ("compare.arms=[dpo, dpo]", "given twice"),
         ("compare.arms=[{../up: {}}]", "names files too"),
         ("compare.arms=[{mine: {objective: {bta: 1}}}]", r"compare\.arms\.mine\.objective: .* Did you mean `beta`"),
+        ("compare.votes=[ipo]", "`votes` names `ipo`"),
         ("compare.seeds=[1, 1]", "given twice"),
     ],
 )
