@@ -78,11 +78,13 @@ def _whole_run(model: str, seconds: float, workload: str, messages: int) -> Case
     return Case(f"run/{model}", ".whole_run:whole_run", seconds, arguments)
 
 
-def _rewards(model: str, seconds: tuple[float, float], repeats: int, **changes: Any) -> list[Case]:
+def _rewards(model: str, seconds: tuple[float, float], repeats: tuple[int, int], **changes: Any) -> list[Case]:
     shared = {"model": model, "workloads": MAIN_WORKLOADS[:2], "messages": 8, **changes}
     return [
-        Case(f"reward/ours/{model}", ".reward.ours:ours", seconds[0], shared | {"repeats": 3 * repeats}),
-        Case(f"reward/trl/{model}", ".reward.grpo:grpo", seconds[1], shared | {"repeats": repeats}, packages=("trl",)),
+        Case(f"reward/ours/{model}", ".reward.ours:ours", seconds[0], shared | {"repeats": repeats[0]}),
+        Case(
+            f"reward/trl/{model}", ".reward.grpo:grpo", seconds[1], shared | {"repeats": repeats[1]}, packages=("trl",)
+        ),
     ]
 
 
@@ -108,7 +110,7 @@ def gpu_cases() -> list[Case]:
         _steps(LARGE, 45, 6),
         _peer("trl", LARGE, 110, equal_memory=True),
         *(replace(case, name=f"{case.name}/other-settings") for case in others),
-        *_rewards(SMALL, (70, 150), 2),
+        *_rewards(SMALL, (70, 150), (8, 2)),
         _head("ours", 28, ["ours"], scratch_rows=(512, 65_536)),
         _head("peers", 40, ["trl", "eager", "liger"], packages=("trl",)),
         _ours("sizes", 18, SMALL, sizes + _EQUAL_MEMORY, 4),
@@ -151,7 +153,7 @@ def cpu_cases() -> list[Case]:
         _peer("trl", model, 530, MAIN_WORKLOADS[:1]),
         replace(_peer("trl", model, 240, MAIN_WORKLOADS[1:]), name=f"trl/{model}/no-instruction"),
         *_predictions(model, predicting, runs=_settings(64), limits=(1, 45, 150)),
-        *_rewards(model, (330, 1200), 2),
+        *_rewards(model, (250, 1000), (4, 1)),
         _ours("ablation", 30, model, [("pv-miner", "dpo")], 2),
         Case("loop", ".loop:loop", 60, {"model": "narrow", "workload": "tiny-chat"}),
         Case("flops", ".flops:flops", 45, {"model": model, "workloads": MAIN_WORKLOADS}),
@@ -174,6 +176,6 @@ def smoke_cases() -> list[Case]:
         Case("rank/tiny", ".our_steps:one_rank_of_many", 10, {"model": "tiny", "workload": "tiny", "count": 8}),
         Case("job/tiny", ".job:job", 20, {"model": "tiny", "workload": "tiny", "examples": 4}),
         *_predictions("tiny", predicting, runs=[("tiny", 2)], limits=(0, 0, 60)),
-        *_rewards("tiny", (15, 15), 1, workloads=["tiny"], messages=1),
+        *_rewards("tiny", (15, 15), (1, 1), workloads=["tiny"], messages=1),
         _whole_run("tiny", 30, "tiny", 10),
     ]

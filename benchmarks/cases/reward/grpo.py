@@ -34,7 +34,7 @@ def _steps(model: Any, name: str, workload: str, messages: int, steps: int, sett
     examples = make_examples(replace(WORKLOADS[workload], variation=0), vocabulary, steps * messages)
     spellings, generation = words(vocabulary), settings["generation"]
     size = min(settings["micro_batch"], messages * SAMPLES)
-    options: dict[str, Any] = {"cache_implementation": generation}
+    options: dict[str, Any] = {"cache_implementation": generation, "generation_kwargs": {"use_cache": True}}
     if isinstance(generation, int):
         batching = batching_options(examples[0].prompt_length + length, "sdpa", generation, 32, 1024)
         options = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": batching}
