@@ -22,6 +22,7 @@ from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.annotations.triples import serialise
 from pvminer_fast.commands.tables import print_table
+from pvminer_fast.config.pipeline import AGREEMENT, VoteRule
 from pvminer_fast.files.digests import file_digest
 from pvminer_fast.inference.predict import predict_file
 
@@ -31,6 +32,8 @@ _COLUMNS = ["Messages", "File", "Job", "Asked", "First result, s", "Total, s", "
 
 class StandIn:
     """Finds no triple, at once. It reports when its first reply is stored, and then how far it has come."""
+
+    rule: VoteRule = AGREEMENT
 
     def __init__(self, line: Connection, killed_at: int | None) -> None:
         self._line, self._killed_at, self._start = line, killed_at, time.perf_counter()

@@ -8,7 +8,7 @@ import numpy as np
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.examples import counted
 from pvminer_fast.annotations.matching import all_comparable
-from pvminer_fast.annotations.tallies import Tallies, labels, limits, tally
+from pvminer_fast.annotations.tallies import Tallies, limits, tally
 from pvminer_fast.annotations.triples import Output, parse_output
 from pvminer_fast.batching.steps import Examples
 from pvminer_fast.batching.tokens import ChatTokenizer, TokenizedExample
@@ -33,21 +33,12 @@ class Judge:
             )
         self._gold = {example: output.triples for example, output in gold.items()}
         self.left_out, _ = limits([triple for example in examples for triple in self._gold[example]], codebook)
-        self._labels = [*((0, one) for one in codebook.codes), *((1, one) for one in codebook.sub_codes)]
-        counts = sum(self._tally(self._gold[example], self._gold[example])[:, 2] for example in examples)
-        classes = np.array([sum(own == field for own, _ in self._labels) for field, _ in self._labels])
-        self.label_weights = counts[:4].mean() / (counts[4:] + 10) / classes / 2
 
     def _read(self, ids: Sequence[int]) -> Output:
         triples, valid_json = parse_output(self._decode(ids, skip_special_tokens=False))
         return Output(all_comparable(triples, self._codebook), valid_json)
 
-    def _tally(self, gold, predicted):
-        wanted, given = labels(gold, self._codebook), labels(predicted, self._codebook)
-        rows = [(one in wanted[f] and one in given[f], one in given[f], one in wanted[f]) for f, one in self._labels]
-        return np.concatenate([tally(gold, predicted, self._codebook), rows])
-
     def tallies(self, example: TokenizedExample, answers: Sequence[Sequence[int]]) -> Tallies:
         """[answers, metrics, 3]. The answers are without their end-of-turn token."""
-        once = cache(lambda ids: self._tally(self._gold[example], self._read(ids).triples))
+        once = cache(lambda ids: tally(self._gold[example], self._read(ids).triples, self._codebook))
         return np.stack([once(tuple(ids)) for ids in answers])

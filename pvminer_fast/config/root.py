@@ -12,6 +12,7 @@ from pvminer_fast.config.arms import CompareConfig
 from pvminer_fast.config.pipeline import ReportConfig, RunPredictConfig, SplitConfig
 from pvminer_fast.config.schema import Section, flatten, validate
 from pvminer_fast.config.sections import (
+    NEEDS_WHOLE_WEIGHTS,
     RESULT_KEYS,
     DataConfig,
     LoraConfig,
@@ -48,7 +49,10 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_votes(self) -> Self:
+    def _check_sampling(self) -> Self:
+        """Now, and not after `run` has trained SFT."""
+        if self.objective.uses_samples and (self.training.shard_weights is True or self.training.offload == "all"):
+            raise ValueError(NEEDS_WHOLE_WEIGHTS)
         if self.compare.votes and not self.predict.samples:
             raise ValueError("`compare.votes` needs `predict.samples`")
         return self

@@ -52,7 +52,11 @@ _OBJECTIVE_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-_REWARD_KEYS = frozenset({"samples", "temperature", "macro_weight", "gold_weight"})
+_REWARD_KEYS = frozenset({"samples"})
+NEEDS_WHOLE_WEIGHTS = (
+    "`objective.name: reward` needs whole weights on each rank, and this job would shard them. Set "
+    "`training.shard_weights: false` without `training.offload: all`, or `objective.name: pvminer`."
+)
 
 
 class ObjectiveConfig(Section):
@@ -70,9 +74,6 @@ class ObjectiveConfig(Section):
     margin: float = 0.5
     penalty: NonNegativeFloat = 50.0
     samples: Annotated[int, Field(ge=2)] = 8
-    temperature: PositiveFloat = 1.0
-    macro_weight: NonNegativeFloat = 0.0
-    gold_weight: NonNegativeFloat = 0.0
 
     @model_validator(mode="before")
     @classmethod

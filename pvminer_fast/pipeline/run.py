@@ -50,7 +50,8 @@ class _Run(Stages):
             self.predict(name, choice.model, "test")
         results = self._evaluate(chosen)
         model = chosen[results.exported].model
-        results.vote = self._vote(results.exported, model) if config.predict.samples else None
+        if samples := config.predict.samples:
+            results.vote = self._vote(results.exported, model, samples)
         self.close()
         self._publish(results)
         self._export(model, results.vote.rule if results.vote else None)
@@ -89,15 +90,18 @@ class _Run(Stages):
             results.models[name] = ModelScores(title=title, candidates=candidates, used=used, **scores)
         return results
 
-    def _vote(self, name: str, model: Path) -> VoteScores:
+    def _vote(self, name: str, model: Path, samples: int) -> VoteScores:
         def seconds(of: str) -> float | None:
             parts = self.ledger.seconds.get(predictions_name(of, "test"), {})
             return parts.get(FIRST_REPLY, 0) + parts.get(DECODING, 0) or None
 
         rule, merits, trials = choose_vote(self, name, model, HELD_OUT)
+        validation, test = (trials[split].against(self._trial_of(name, split)) for split in HELD_OUT)
         return VoteScores(
-            **self.config.predict.model_dump(include={"samples", "temperature"}),
-            **{split: trial.against(self._trial_of(name, split)) for split, trial in trials.items()},
+            samples=samples,
+            temperature=self.config.predict.temperature,
+            validation=validation,
+            test=test,
             rule=rule,
             candidates={str(one): merit for one, merit in merits.items()},
             seconds=seconds(voted(name)),

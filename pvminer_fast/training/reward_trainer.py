@@ -15,7 +15,7 @@ from pvminer_fast.batching.judge import Judge
 from pvminer_fast.batching.micro_batch import build_micro_batch
 from pvminer_fast.batching.steps import Examples
 from pvminer_fast.batching.tokens import Answer, TokenizedExample
-from pvminer_fast.objectives.reward import CLIP, advantages, rewards
+from pvminer_fast.objectives.reward import advantages, rewards
 from pvminer_fast.training import ranks
 from pvminer_fast.training.sampling import Sampler
 from pvminer_fast.training.trainer import Step, Trainer
@@ -61,28 +61,16 @@ class RewardTrainer(Trainer):
         tallies, cut_off = np.stack([one.tallies for one in drawn]), np.array([one.cut_off for one in drawn])
         totals = tallies.sum((0, 1)) + self.state.get("totals", 0)
         self.state = {"totals": totals.tolist()}
-        scores = self._rewards(tallies, cut_off, totals)
-        weights = advantages(scores)
-        answers = [one.answers for one in drawn]
-        if objective.gold_weight:
-            best = self._rewards(tallies[:, :1, :, 2:].repeat(3, -1), np.zeros((1, 1)), totals)
-            extra = objective.gold_weight * np.clip(best - scores.mean(1, keepdims=True), 0, CLIP)
-            weights = np.concatenate([weights, np.where(extra > 1e-9, extra, 0)], 1)
-            answers = [
-                [*own, tuple(one.answers[0].ids.tolist())] for own, one in zip(answers, step.examples, strict=True)
-            ]
-        taught = [one for one in map(_with_samples, step.examples, answers, weights) if one.answers]
+        weights = advantages(rewards(tallies, cut_off, totals, self._judge.left_out))
+        taught = [one for one in map(_with_samples, step.examples, drawn, weights) if one.answers]
+        # With nothing to learn, a filler gives the optimizer its gradient of 0.
         batches = [build_micro_batch(group, objective) for group in (self._own_groups(taught) if taught else [[]])]
         sums = self._backward(batches, cut_off.size)
-        separate = (
-            example.prompt_length + len(ids)
-            for example, one in zip(step.examples, drawn, strict=True)
-            for ids in one.answers
-        )
+        prompts = objective.samples * sum(example.prompt_length for example in step.examples)
         return {
             "loss": sums["loss"] / cut_off.size,
             "micro_batches": len(batches),
-            "tokens/pairwise": sum(separate),
+            "tokens/pairwise": prompts + sum(len(ids) for one in drawn for ids in one.answers),
             "tokens/computed": int(sums["computed"]),
             **self._figures(drawn),
             "samples/distinct": fmean(len(set(one.answers)) for one in drawn),
@@ -90,13 +78,8 @@ class RewardTrainer(Trainer):
             "sampling_seconds": seconds,
         }
 
-    def _rewards(self, tallies: Tallies, cut_off: np.ndarray, totals: Tallies) -> np.ndarray:
-        scores = rewards(tallies[..., :4, :], cut_off, totals[:4], self._judge.left_out)
-        per_label = (2 * tallies[..., 4:, 0] - f1(totals[4:]) * tallies[..., 4:, 1]) @ self._judge.label_weights
-        return scores + self.config.objective.macro_weight * per_label
-
     def _figures(self, drawn: list[Drawn]) -> dict[str, float]:
-        scores = zip(METRICS, f1(sum(one.tallies.sum(0) for one in drawn)).tolist(), strict=False)
+        scores = zip(METRICS, f1(np.sum([one.tallies for one in drawn], (0, 1))).tolist(), strict=True)
         found = {f"samples/f1/{name}": value for name, value in scores if name not in self._judge.left_out}
         cut_off = fmean(flag for one in drawn for flag in one.cut_off)
         return {"samples/f1": fmean(found.values()), **found, "samples/cut_off": cut_off}
@@ -106,10 +89,10 @@ class RewardTrainer(Trainer):
         return {"step": self.done, **self._figures(self.draw(self.validation, 1, self.config.seed))}
 
 
-def _with_samples(example: TokenizedExample, answers: list[tuple[int, ...]], own: np.ndarray) -> TokenizedExample:
+def _with_samples(example: TokenizedExample, drawn: Drawn, own: np.ndarray) -> TokenizedExample:
     """Equal samples become one answer with the sum of their advantages, and one without any is left out."""
     sums: dict[tuple[int, ...], float] = defaultdict(float)
-    for ids, advantage in zip(answers, own.tolist(), strict=True):
+    for ids, advantage in zip(drawn.answers, own.tolist(), strict=True):
         sums[ids] += advantage
     kept = {ids: value for ids, value in sums.items() if value}
     samples = tuple(Answer(np.array(ids, np.int32), np.zeros(len(ids), np.uint8)) for ids in kept)

@@ -11,6 +11,7 @@ import torch
 from pvminer_fast.batching.dataset import token_limit
 from pvminer_fast.batching.steps import Examples
 from pvminer_fast.batching.tokens import ChatTokenizer, TokenizedExample
+from pvminer_fast.config.sections import NEEDS_WHOLE_WEIGHTS
 from pvminer_fast.errors import UserError
 from pvminer_fast.inference.decoding import Decoder
 from pvminer_fast.inference.drafts import LESSONS, Drafter
@@ -30,10 +31,7 @@ class Sampler:
 
     def __init__(self, setup: Setup, tokenizer: ChatTokenizer, examples: Examples, validation: Examples) -> None:
         if setup.shards_weights:
-            raise UserError(
-                "`objective.name: reward` needs whole weights on each rank, and this job would shard them. Set "
-                "`training.shard_weights: false` without `training.offload: all`, or `objective.name: pvminer`."
-            )
+            raise UserError(NEEDS_WHOLE_WEIGHTS)
         config, samples = setup.config, setup.config.objective.samples
         self._stops, self._context = frozenset(tokenizer.stop_ids), token_limit(config, tokenizer.source)
         # It learns nothing later: drafts shape the passes, and so the rounding, which resuming must repeat.
@@ -66,7 +64,6 @@ class Sampler:
             decoder = self._decoder or Decoder(
                 model, self._rows, pages=self._pages, drafter=self._drafter, backend=setup.kernels.attention
             )
-            decoder.temperature = setup.config.objective.temperature
             for _ in decoder.decode(requests):
                 pass
         self._decoder = decoder if lora else None  # with its CUDA graphs, where the weights stay in one place

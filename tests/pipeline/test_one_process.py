@@ -31,7 +31,16 @@ def tensor_bytes():
     return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
 
 
-@pytest.mark.parametrize("change", ["seed=0", "lora=null", "training.shard_weights=true", "training.offload=all"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "seed=0",
+        "lora=null",
+        "training.shard_weights=true",
+        "training.offload=all",
+        "objective={name: reward, samples: 2}",
+    ],
+)
 def test_training_leaves_no_tensor_behind(small, change):
     gc.collect()
     before = tensor_bytes()

@@ -104,6 +104,12 @@ def test_a_model_that_prefers_a_wrong_label_learns_the_right_one(job, torn):
     assert triples(train(config)) == [one.chosen for one in examples]
     scores = [line["samples/f1"] for line in lines(config)]
     assert np.mean(scores[:3]) < 0.8 and np.mean(scores[-3:]) > 0.9
+
+
+def test_a_message_whose_samples_agree_costs_no_training(job, torn):
+    config = job(pairs.examples()[4:], model=torn, objective=REWARD | {"samples": 2}, training={"max_steps": 8})
+    train(config)
+    assert any(line["grad_norm"] > 0 for line in lines(config))
     agreed = [line for line in lines(config) if line["samples/distinct"] == 1]
     assert agreed and all((line["tokens/computed"], line["grad_norm"]) == (1, 0) for line in agreed)
 
@@ -130,7 +136,9 @@ def test_a_killed_job_resumes_to_the_same_weights(job, torn):
 def test_what_it_cannot_do_is_refused_before_the_weights_load(job, monkeypatch):
     monkeypatch.delattr(whole_job, "load_model")
     with pytest.raises(UserError, match="shard_weights"):
-        train(job(objective="reward", training={"shard_weights": True}))
+        train(job(objective="reward", deepspeed={"zero_optimization": {"stage3_max_reuse_distance": 0}}))
+    with pytest.raises(ValueError, match="shard_weights"):
+        job(objective="reward", training={"shard_weights": True})
     first, *others = pairs.examples()
     for answer in ("Take the pills.", pairs.answer([("Other", "None", "Hello")])):
         with pytest.raises(UserError, match=r"gold answer of 1 example \(m0\).*data.codebook"):
