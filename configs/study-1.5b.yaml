@@ -1,4 +1,4 @@
-# The full study on one GPU: every baseline and ablation, three seeds, and all of Persuasion for Good.
+# The full study on one GPU: every objective and ablation, votes, three seeds, and all of Persuasion for Good.
 # docs/public-data.md says how to make `data/persuasion`, and docs/study.md gives the command for PHEE.
 #   pvminer-fast compare --config study-1.5b
 model: Qwen/Qwen2.5-1.5B-Instruct
@@ -23,6 +23,7 @@ compare:
     - no-gate
     - no-token-weights
     - no-confusions
+    - no-class-weights-slow: {objective: {name: pvminer, class_weights: none}, training: {learning_rate: 5.0e-5}}
     - reward
   votes: [sft, reward]
   seeds: [0, 1, 2]

@@ -1,4 +1,4 @@
-"""The files that a public data set becomes: its splits, small subsets of them, and a codebook."""
+"""The files that a public data set becomes: its splits, two subsets of them, and a codebook."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -14,6 +14,7 @@ from pvminer_fast.files.guards import write_new
 from pvminer_fast.public_data import persuasion, phee
 
 Splits = dict[str, list[Message]]  # train, validation and test
+MEDIUM = (1100, 300, 500)  # messages in the subset that has as many to train on as the paper's corpus
 
 
 class DataSet(NamedTuple):
@@ -40,10 +41,12 @@ def checksum(splits: Splits) -> str:
 def write_data_set(splits: Splits, small: Sequence[int], output: Path) -> None:
     """Nothing is written if a file is already there with other contents."""
     files = {output / "codebook.yaml": _codebook(splits)}
-    for (split, messages), size in zip(splits.items(), small, strict=True):
-        count = min(size, len(messages))
-        files[output / f"{split}.jsonl"] = _lines(messages)
-        files[output / "small" / f"{split}.jsonl"] = _lines(messages[i * len(messages) // count] for i in range(count))
+    files |= {output / f"{split}.jsonl": _lines(messages) for split, messages in splits.items()}
+    for folder, sizes in (("small", small), ("medium", MEDIUM)):
+        for (split, messages), size in zip(splits.items(), sizes, strict=True):
+            count = min(size, len(messages))
+            evenly = (messages[at * len(messages) // count] for at in range(count))
+            files[output / folder / f"{split}.jsonl"] = _lines(evenly)
     write_new(files, "Remove it, or give another folder.")
 
 

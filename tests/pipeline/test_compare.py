@@ -162,4 +162,4 @@ def test_a_bad_arm_is_refused_before_anything_is_written(tmp_path, change, messa
 
 
 def test_the_full_study_has_every_named_arm():
-    assert load_config(shipped_configs()["study-1.5b"]).compare.arms == NAMED_ARMS
+    assert load_config(shipped_configs()["study-1.5b"]).compare.arms.items() >= NAMED_ARMS.items()

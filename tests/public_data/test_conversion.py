@@ -73,7 +73,7 @@ def persuasion_clone(folder, header=HEADER, chat=CHAT):
 def convert(name, clone):
     main([name, str(clone), str(clone / "out")])
     codebook = Codebook.load(clone / "out/codebook.yaml")
-    names = [*SPLITS, *(f"small/{split}" for split in SPLITS)]
+    names = [*SPLITS, *(f"{size}/{split}" for size in ("small", "medium") for split in SPLITS)]
     return codebook, {name: read_messages(clone / f"out/{name}.jsonl", codebook) for name in names}
 
 
@@ -120,11 +120,12 @@ def test_persuasion_turns_become_messages_and_a_dialogue_stays_in_one_split(tmp_
     }
 
 
-def test_small_subsets_are_evenly_spaced_and_repeat_nothing(tmp_path):
-    _, splits = convert("phee", phee_clone(tmp_path, (3, 90, 200)))
+def test_subsets_are_evenly_spaced_and_repeat_nothing(tmp_path):
+    _, splits = convert("phee", phee_clone(tmp_path, (3, 90, 1000)))
     assert splits["small/train"] == splits["train"]
     assert [message.id for message in splits["small/validation"]] == [f"dev_{n}" for n in range(90) if n % 3 != 2]
-    assert splits["small/test"] == splits["test"][::2]
+    assert splits["small/test"] == splits["test"][::10]
+    assert (splits["medium/validation"], splits["medium/test"]) == (splits["validation"], splits["test"][::2])
 
 
 def test_it_says_whether_the_data_is_the_studys(tmp_path, capsys, monkeypatch):

@@ -1,0 +1,22 @@
+# The study of docs/study.md from a converged SFT model, on PHEE.
+# docs/public-data.md says how to make `data/phee`.
+#   pvminer-fast compare --config study-converged-phee
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+output_dir: runs/study-converged-phee
+data:
+  train: data/phee/medium/train.jsonl
+  validation: data/phee/medium/validation.jsonl
+  test: data/phee/medium/test.jsonl
+  codebook: data/phee/codebook.yaml
+  template: "{{ text }}"
+sft: {epochs: 3, learning_rate: 2.0e-3}
+training: {epochs: 1, save_every: 10}
+predict: {max_new_tokens: 768}
+compare:
+  arms:
+    - sft-continued
+    - reward
+    - pvminer
+    - no-class-weights
+    - no-class-weights-slow: {objective: {name: pvminer, class_weights: none}, training: {learning_rate: 5.0e-5}}
+  votes: [sft, reward]
