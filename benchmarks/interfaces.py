@@ -65,7 +65,7 @@ _FEATURES = {  # the command's arguments, and the same in Python
     ),
     "predict": (
         f"--model trained --data few.jsonl --codebook book.yaml --output output --max-new-tokens {NEW_TOKENS}",
-        "predict(LocalModel('trained', config.predict), Path('few.jsonl'), prompter, output)",
+        "predict(LocalModel('trained', config.predict.greedy), Path('few.jsonl'), prompter, output)",
     ),
     "export": ("--model trained --output output", "export.export('trained', output)"),
 }

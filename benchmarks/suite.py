@@ -102,7 +102,7 @@ def gpu_cases() -> list[Case]:
     return [
         Case("tests", ".gpu_tests:gpu_tests", 90),
         *_predictions(SMALL, {"ours": 40, "generate_batch": 50}, runs=_settings(3000)[:1], limits=limits),
-        _whole_run(SMALL, 190, "pv-miner", 1100),
+        _whole_run(SMALL, 240, "pv-miner", 1100),
         *_predictions(LARGE, {"ours": 85, "generate_batch": 70}, runs=_settings(2000)[:1], limits=limits),
         _steps(SMALL, 50, 16),
         Case("profile", ".profiling:profiles", 25, {"runs": profiled}),
