@@ -106,13 +106,19 @@ class Probe:
         )
 
     def attention(
-        self, heads: int, key_heads: int, size: int, subtree_end: Tensor, trunk_kernel: TrunkKernel | None = None
+        self,
+        heads: int,
+        key_heads: int,
+        size: int,
+        subtree_end: Tensor,
+        trunk_kernel: TrunkKernel | None = None,
+        queries: Tensor | None = None,
     ) -> Outcome:
-        layout, scale = TreeLayout(subtree_end, self.device), size**-0.5
+        layout, scale = TreeLayout(subtree_end, self.device, queries), size**-0.5
         return compare(
             partial(tree_attention, layout=layout, scale=scale, backend=self.backend, trunk_kernel=trunk_kernel),
-            partial(attention_reference.tree_attention, subtree_end=layout.subtree_end, scale=scale),
-            [self.normal(layout.size, count, size) for count in (heads, key_heads, key_heads)],
+            partial(attention_reference.tree_attention, subtree_end=subtree_end, scale=scale, queries=queries),
+            [self.normal(layout.count, heads, size), *(self.normal(layout.size, key_heads, size) for _ in range(2))],
         )
 
     def paged_attention(self, heads: int, key_heads: int, size: int) -> Outcome:

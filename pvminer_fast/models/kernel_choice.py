@@ -46,7 +46,7 @@ def checks(kernels: Kernels, probe: Probe, shape: ModelShape, rank: int | None) 
         found["head"] = partial(probe.head, shape.hidden, trainable=rank is None)
         found["answer sums"] = probe.sums
     if kernels.attention == "triton":
-        found["tree attention"] = partial(probe.attention, *_heads(shape), branching_tree(140, [70, 21]))
+        found["tree attention"] = _attention_check(probe, shape, 140)
     if kernels.layers == "triton" and rank:
         found["LoRA MLP"] = partial(probe.mlp, shape.mlp, rank)
     if kernels.uses_liger(probe.device):
@@ -58,7 +58,16 @@ def flash_attn_check(probe: Probe, shape: ModelShape) -> Callable[[], Outcome] |
     """None where flash-attn 4 is absent or has no kernel. Only the check imports it, as a bad build fails on import."""
     if generation(probe.device) < 9 or probe.dtype == torch.float32 or not any(distributions(name="flash-attn-4")):
         return None
-    return partial(probe.attention, *_heads(shape), branching_tree(SHORTEST_TRUNK + 20, [70, 38]), FLASH_ATTN)
+    return _attention_check(probe, shape, SHORTEST_TRUNK + 20, FLASH_ATTN)
+
+
+def _attention_check(
+    probe: Probe, shape: ModelShape, trunk: int, kernel: TrunkKernel | None = None
+) -> Callable[[], Outcome]:
+    """Part of the trunk has no queries, as where other ranks compute it."""
+    ends = branching_tree(trunk, [70, 21])
+    queries = torch.cat([torch.arange(30), torch.arange(trunk - 70, len(ends))])
+    return partial(probe.attention, *_heads(shape), ends, kernel, queries)
 
 
 def _heads(shape: ModelShape) -> tuple[int, int, int]:

@@ -2,6 +2,7 @@ import random
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -61,6 +62,22 @@ def test_each_token_attends_to_its_ancestors(device, backend, seed):
         torch.testing.assert_close(found[token, 0], wanted, rtol=1e-4, atol=1e-5)
 
 
+SOME_QUERIES = {
+    "two slices of the trunk, and the branches": np.r_[20:50, 200:240, 270:548],
+    "slices alone": np.r_[0:40, 130:141],
+    "one query": np.r_[500],
+    "scattered": np.flatnonzero(np.random.default_rng(0).random(548) < 0.2),
+}
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("queries", SOME_QUERIES)
+def test_keys_without_queries(device, monkeypatch, backend, queries):
+    monkeypatch.setattr(attention.blocks, "ATTENTION_RUN", 32)
+    chosen = torch.from_numpy(SOME_QUERIES[queries])
+    assert Probe(device, torch.float32, backend).attention(2, 1, 16, TREES["a trunk"], queries=chosen).error < 1e-5
+
+
 def flash_attn_stand_in():
     """flash-attn 4's two functions, with its layouts and its causal mask aligned to the last query."""
 
@@ -86,13 +103,19 @@ def flash_attn_stand_in():
     return SimpleNamespace(_flash_attn_fwd=forward, _flash_attn_bwd=backward)
 
 
-@pytest.mark.parametrize("tree", [branching_tree(270, [150, 37]), branching_tree(256, [])])
-def test_a_trunk_kernel_merges_with_the_branches(device, monkeypatch, tree):
+@pytest.mark.parametrize(("tree", "queries"), [
+    (branching_tree(270, [150, 37]), None), (branching_tree(256, []), None),
+    (branching_tree(270, [50, 37]), torch.from_numpy(np.r_[20:50, 200:357])),
+    (branching_tree(270, [50]), torch.arange(290, 320)),
+])  # fmt: skip
+def test_a_trunk_kernel_merges_with_the_branches(device, monkeypatch, tree, queries):
     monkeypatch.setattr(attention, "SHORTEST_TRUNK", 128)
     monkeypatch.setitem(sys.modules, "flash_attn.cute.interface", flash_attn_stand_in())
-    assert Probe(device, torch.float32).attention(2, 1, 16, tree, trunk.FLASH_ATTN).error < 1e-5
+    assert Probe(device, torch.float32).attention(2, 1, 16, tree, trunk.FLASH_ATTN, queries).error < 1e-5
 
 
 def test_a_broken_tree_is_refused():
     with pytest.raises(ValueError, match="subtree_end"):
         TreeLayout(torch.tensor([2, 1]))
+    with pytest.raises(ValueError, match="rising order"):
+        TreeLayout(torch.tensor([2, 2]), queries=torch.tensor([1, 0]))

@@ -28,13 +28,19 @@ def tree_attention(
     backend: Backend = "auto",
     trunk_kernel: TrunkKernel | None = None,
 ) -> Tensor:
-    """Tensors are [tokens, heads, head size]; keys and values may have fewer heads.
+    """Tensors are [tokens, heads, head size]; keys and values may have fewer heads, and more tokens.
 
     With the Triton back end, a `trunk_kernel` takes over the attention to a long trunk.
     """
-    tokens, heads, size = query.shape
-    if key.shape != value.shape or key.shape[::2] != (tokens, size) or heads % key.shape[1] or tokens != layout.size:
-        raise ValueError(f"query {list(query.shape)}, key {list(key.shape)} and {layout.size} tree tokens do not match")
+    count, heads, size = query.shape
+    if (
+        key.shape != value.shape
+        or key.shape[::2] != (layout.size, size)
+        or heads % key.shape[1]
+        or count != layout.count
+    ):
+        tree = f"a tree of {layout.size} tokens with {layout.count} queries"
+        raise ValueError(f"query {list(query.shape)}, key {list(key.shape)} and {tree} do not match")
     scale = size**-0.5 if scale is None else scale
     if not uses_triton(backend, query):
         return blocks.tree_attention(query, key, value, layout, scale)
@@ -49,14 +55,14 @@ def tree_attention(
 def _launch(name: str, query: Tensor, key: Tensor, layout: TreeLayout, first: int, *arguments: object) -> None:
     """Run a kernel over the tiles from token `first` on; those before it belong to the trunk kernel."""
     tiles = tiles_for(name, query)
-    by_keys = name == "attention_keys"
     heads, size = query.shape[1:]
-    grid = heads, triton.cdiv(layout.size - first, tiles.columns if by_keys else tiles.rows)
-    if not by_keys:
-        arguments = *arguments, layout.visits(tiles)
-    getattr(kernels, name)[grid](
-        query, key, *arguments, layout.subtree_end, layout.size, first, heads, key.shape[1], size, **tiles.arguments
-    )
+    if name == "attention_keys":
+        grid = heads, triton.cdiv(layout.size - first, tiles.columns)
+    else:
+        grid = heads, triton.cdiv(layout.count, tiles.rows) - layout.queries_before(first) // tiles.rows
+        arguments = *arguments, layout.visits(tiles, first)
+    tree = layout.seen_from, layout.seen_to, layout.count, layout.size, first
+    getattr(kernels, name)[grid](query, key, *arguments, *tree, heads, key.shape[1], size, **tiles.arguments)
 
 
 class _TreeAttention(torch.autograd.Function):
@@ -74,7 +80,8 @@ class _TreeAttention(torch.autograd.Function):
     ) -> Tensor:
         if trunk_kernel:
             first = layout.trunk // TRUNK_MULTIPLE * TRUNK_MULTIPLE
-            output, log_sum_exp = map(Tensor.contiguous, trunk_kernel.forward(query, key[:first], value[:first], scale))
+            from_trunk = trunk_kernel.forward(query, key[:first], value[:first], layout.queries, scale)
+            output, log_sum_exp = map(Tensor.contiguous, from_trunk)
         else:
             first, output = 0, torch.empty_like(query)
             log_sum_exp = query.new_empty(query.shape[1], len(query), dtype=torch.float32)
@@ -91,15 +98,15 @@ class _TreeAttention(torch.autograd.Function):
         upstream = upstream.contiguous()
         d_key, d_value = torch.empty_like(key), torch.empty_like(value)
         if trunk_kernel:
-            from_trunk = trunk_kernel.backward(upstream, query, key[:first], value[:first], output, log_sum_exp, scale)
-            d_query, d_key[:first], d_value[:first] = from_trunk
+            tensors = upstream, query, key[:first], value[:first], output, log_sum_exp
+            d_query, d_key[:first], d_value[:first] = trunk_kernel.backward(*tensors, layout.queries, scale)
             d_query = d_query.contiguous()
         else:
             d_query = torch.empty_like(query)
         shared = value, upstream, log_sum_exp, torch.empty_like(log_sum_exp), scale
         _launch("attention_queries", query, key, layout, first, *shared, output, d_query)
         # One program for each query head keeps the GPU full when there are few key heads.
-        per_head = [torch.empty_like(query[first:]) for _ in range(2)]
+        per_head = [query.new_empty(len(key) - first, *query.shape[1:]) for _ in range(2)]
         _launch("attention_keys", query, key, layout, first, *shared, *per_head)
         for parts, total in zip(per_head, (d_key, d_value), strict=True):
             torch.sum(parts.unflatten(1, (key.shape[1], -1)), dim=2, out=total[first:])

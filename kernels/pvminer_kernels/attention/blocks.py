@@ -1,4 +1,4 @@
-"""Tree attention on PyTorch's own kernels: the trunk causally, then runs of queries against their ancestors."""
+"""Tree attention on PyTorch's own kernels: the lead causally, then runs of queries against their ancestors."""
 
 from typing import Any
 
@@ -17,12 +17,12 @@ def _attend(*tensors: Tensor, **options: Any) -> Tensor:
 
 
 def tree_attention(query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, scale: float) -> Tensor:
-    trunk, group = layout.trunk, query.shape[1] // key.shape[1]
+    lead, group = layout.lead, query.shape[1] // key.shape[1]
     blocks = layout.blocks(ATTENTION_RUN, group, query.dtype)
-    first, *runs = query.split([trunk, *(len(block.mask) // group for block in blocks)])
+    first, *runs = query.split([lead, *(len(block.mask) // group for block in blocks)])
     parts = []
-    if trunk:
-        own = [key[:trunk], value[:trunk]]
+    if lead:
+        own = [key[:lead], value[:lead]]
         if query.is_cuda:  # there, grouped heads in fp32 would fall back to storing every score
             own = [tensor.repeat_interleave(group, dim=1) for tensor in own]
         parts.append(_attend(first, *own, is_causal=True, scale=scale, enable_gqa=not query.is_cuda))

@@ -1,14 +1,15 @@
 """Flash attention over a tree, in Triton. Each program has one query head and visits only the tiles that it can see.
 
-Tensors are contiguous [tokens, heads, SIZE]; `log_sum_exp` and `deltas` are [heads, tokens]. Keys before `first` have
-been handled by a trunk kernel, whose results are in `output`, `log_sum_exp` and `d_query`.
+Tensors are contiguous [tokens, heads, SIZE], of `count` queries and `size` keys; `log_sum_exp` and `deltas` are
+[heads, queries]. Keys before `first` have been handled by a trunk kernel, whose results are in `output`, `log_sum_exp`
+and `d_query`.
 """
 
 import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-_SIZES = ["count", "first"]
+_SIZES = ["count", "size", "first"]
 
 
 @triton.jit
@@ -38,18 +39,19 @@ def _store(tensor: tl.tensor, values: tl.tensor, start: int, count: int, HEADS: 
 
 @triton.jit
 def _key_tile(
-    queries: tl.tensor, rows: tl.tensor, key: tl.tensor, value: tl.tensor, subtree_end: tl.tensor, start: int,
-    count: int, KEY_HEADS: tl.constexpr, COLUMNS: tl.constexpr, MASKED: tl.constexpr,
+    queries: tl.tensor, rows: tl.tensor, key: tl.tensor, value: tl.tensor, seen_from: tl.tensor, seen_to: tl.tensor,
+    start: int, size: int, KEY_HEADS: tl.constexpr, COLUMNS: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The unscaled scores of the queries against one tile of keys, and that tile's keys and values."""
     start = tl.multiple_of(start, COLUMNS)
-    keys = _load(key, start, count, COLUMNS, KEY_HEADS, queries.shape[1], MASKED)
-    values = _load(value, start, count, COLUMNS, KEY_HEADS, queries.shape[1], MASKED)
+    keys = _load(key, start, size, COLUMNS, KEY_HEADS, queries.shape[1], MASKED)
+    values = _load(value, start, size, COLUMNS, KEY_HEADS, queries.shape[1], MASKED)
     scores = tl.dot(queries, keys.T, input_precision="ieee")
     if MASKED:
         columns = start + tl.arange(0, COLUMNS)
-        ends = tl.load(subtree_end + columns, columns < count, 0)
-        scores = tl.where((columns[None, :] <= rows[:, None]) & (rows[:, None] < ends[None, :]), scores, float("-inf"))
+        firsts = tl.load(seen_from + columns, columns < size, 0)
+        ends = tl.load(seen_to + columns, columns < size, 0)
+        scores = tl.where((firsts[None, :] <= rows[:, None]) & (rows[:, None] < ends[None, :]), scores, float("-inf"))
     return scores, keys, values
 
 
@@ -66,22 +68,24 @@ def softmax_step(
 
 
 @triton.jit
-def _query_tile(visits: tl.tensor, count: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[int, tl.tensor]:
+def _query_tile(
+    visits: tl.tensor, count: int, size: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[int, tl.tensor]:
     """This program's first query, and its row of `visits`."""
     tile = tl.cdiv(count, ROWS) - 1 - tl.program_id(1)  # late tiles see the most keys, so they start first
-    return tile * ROWS, visits + tile * (2 + tl.cdiv(count, COLUMNS))
+    return tile * ROWS, visits + tile * (2 + tl.cdiv(size, COLUMNS))
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def attention(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, log_sum_exp: tl.tensor, scale: float,
-    visits: tl.tensor, subtree_end: tl.tensor, count: int, first: int,
+    visits: tl.tensor, seen_from: tl.tensor, seen_to: tl.tensor, count: int, size: int, first: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(0)
     key += head // (HEADS // KEY_HEADS) * SIZE
     value += head // (HEADS // KEY_HEADS) * SIZE
-    start, visits = _query_tile(visits, count, ROWS, COLUMNS)
+    start, visits = _query_tile(visits, count, size, ROWS, COLUMNS)
     rows = start + tl.arange(0, ROWS)
     log_sum_exp += head * count + rows
     queries = _load(query + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
@@ -94,7 +98,9 @@ def attention(
     for masked in tl.static_range(2):
         for step in range(tl.load(visits + 1) if masked else tl.load(visits) - first // COLUMNS):
             at = tl.load(visits + 2 + step) if masked else first + step * COLUMNS
-            scores, _, values = _key_tile(queries, rows, key, value, subtree_end, at, count, KEY_HEADS, COLUMNS, masked)
+            scores, _, values = _key_tile(
+                queries, rows, key, value, seen_from, seen_to, at, size, KEY_HEADS, COLUMNS, masked
+            )
             peak, mass, total = softmax_step(scores, values, scale, peak, mass, total)
     _store(output + head * SIZE, total * (1 / mass)[:, None], start, count, HEADS)
     tl.store(log_sum_exp, (peak + tl.log2(mass)) / LOG2_E, rows < count)
@@ -104,14 +110,14 @@ def attention(
 def attention_queries(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, upstream: tl.tensor, log_sum_exp: tl.tensor, deltas: tl.tensor,
     scale: float, output: tl.tensor, d_query: tl.tensor,
-    visits: tl.tensor, subtree_end: tl.tensor, count: int, first: int,
+    visits: tl.tensor, seen_from: tl.tensor, seen_to: tl.tensor, count: int, size: int, first: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The queries' gradient. Also writes `deltas`, upstream . output, for `attention_keys`."""
     head = tl.program_id(0)
     key += head // (HEADS // KEY_HEADS) * SIZE
     value += head // (HEADS // KEY_HEADS) * SIZE
-    start, visits = _query_tile(visits, count, ROWS, COLUMNS)
+    start, visits = _query_tile(visits, count, size, ROWS, COLUMNS)
     rows = start + tl.arange(0, ROWS)
     queries = _load(query + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
     d_outputs = _load(upstream + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
@@ -125,7 +131,7 @@ def attention_queries(
         for step in range(tl.load(visits + 1) if masked else tl.load(visits) - first // COLUMNS):
             at = tl.load(visits + 2 + step) if masked else first + step * COLUMNS
             scores, keys, values = _key_tile(
-                queries, rows, key, value, subtree_end, at, count, KEY_HEADS, COLUMNS, masked
+                queries, rows, key, value, seen_from, seen_to, at, size, KEY_HEADS, COLUMNS, masked
             )
             weights = tl.exp2(scores * (scale * LOG2_E) - normaliser[:, None])
             d_scores = weights * (tl.dot(d_outputs, values.T, input_precision="ieee") - delta[:, None])
@@ -137,7 +143,8 @@ def attention_queries(
 @triton.jit(do_not_specialize=_SIZES)
 def attention_keys(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, upstream: tl.tensor, log_sum_exp: tl.tensor, deltas: tl.tensor,
-    scale: float, d_key: tl.tensor, d_value: tl.tensor, subtree_end: tl.tensor, count: int, first: int,
+    scale: float, d_key: tl.tensor, d_value: tl.tensor,
+    seen_from: tl.tensor, seen_to: tl.tensor, count: int, size: int, first: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One query head's share of the gradients of keys and values, stored from token `first` on.
@@ -151,24 +158,26 @@ def attention_keys(
     deltas += head * count
     start = first + tl.program_id(1) * COLUMNS
     columns = start + tl.arange(0, COLUMNS)
-    keys = _load(key + head // (HEADS // KEY_HEADS) * SIZE, start, count, COLUMNS, KEY_HEADS, SIZE, True)
-    values = _load(value + head // (HEADS // KEY_HEADS) * SIZE, start, count, COLUMNS, KEY_HEADS, SIZE, True)
-    ends = tl.load(subtree_end + columns, columns < count, 0)
+    keys = _load(key + head // (HEADS // KEY_HEADS) * SIZE, start, size, COLUMNS, KEY_HEADS, SIZE, True)
+    values = _load(value + head // (HEADS // KEY_HEADS) * SIZE, start, size, COLUMNS, KEY_HEADS, SIZE, True)
+    firsts = tl.load(seen_from + columns, columns < size, count)
+    ends = tl.load(seen_to + columns, columns < size, 0)
 
-    # Query start + i sees a key when first_seen <= i < last_seen.
-    first_seen, last_seen = tl.arange(0, COLUMNS)[:, None], (ends - start)[:, None]
+    # Query begin + i sees a key when first_seen <= i < last_seen.
+    begin = tl.min(firsts)
+    first_seen, last_seen = (firsts - begin)[:, None], (ends - begin)[:, None]
     d_keys = tl.zeros((COLUMNS, SIZE), tl.float32)
     d_values = tl.zeros((COLUMNS, SIZE), tl.float32)
-    for offset in range(0, tl.max(ends) - start, ROWS):
+    for offset in range(0, tl.max(ends) - begin, ROWS):
         places = offset + tl.arange(0, ROWS)
-        queries = _load(query, start + offset, count, ROWS, HEADS, SIZE, True)
-        d_outputs = _load(upstream, start + offset, count, ROWS, HEADS, SIZE, True)
-        normaliser = tl.load(log_sum_exp + start + places, places < count - start, 0.0) * LOG2_E
-        delta = tl.load(deltas + start + places, places < count - start, 0.0)
+        queries = _load(query, begin + offset, count, ROWS, HEADS, SIZE, True)
+        d_outputs = _load(upstream, begin + offset, count, ROWS, HEADS, SIZE, True)
+        normaliser = tl.load(log_sum_exp + begin + places, places < count - begin, 0.0) * LOG2_E
+        delta = tl.load(deltas + begin + places, places < count - begin, 0.0)
         weights = tl.exp2(tl.dot(keys, queries.T, input_precision="ieee") * (scale * LOG2_E) - normaliser[None, :])
         weights = tl.where((first_seen <= places[None, :]) & (places[None, :] < last_seen), weights, 0.0)
         d_scores = weights * (tl.dot(values, d_outputs.T, input_precision="ieee") - delta[None, :])
         d_values = tl.dot(weights.to(values.dtype), d_outputs, d_values, input_precision="ieee")
         d_keys = tl.dot(d_scores.to(keys.dtype), queries, d_keys, input_precision="ieee")
-    _store(d_key + head * SIZE, d_keys * scale, start - first, count - first, HEADS)
-    _store(d_value + head * SIZE, d_values, start - first, count - first, HEADS)
+    _store(d_key + head * SIZE, d_keys * scale, start - first, size - first, HEADS)
+    _store(d_value + head * SIZE, d_values, start - first, size - first, HEADS)

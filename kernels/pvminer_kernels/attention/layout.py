@@ -1,5 +1,6 @@
 """Which token sees which, in the forms that the kernels read. Each is built once and serves every layer."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -20,55 +21,78 @@ class Block(NamedTuple):
 class TreeLayout:
     """A forest laid out depth first: token i attends to j exactly when `j <= i < subtree_end[j]`.
 
-    `subtree_end` is given on the CPU, so that nothing here waits for `device`.
+    Every token has a key. `queries` lists those that have a query too, in rising order; by default all do. Both
+    tensors are given on the CPU, so that nothing here waits for `device`.
+
+    The queries that see a key are always one run: query q sees key j when `seen_from[j] <= q < seen_to[j]`.
     """
 
-    def __init__(self, subtree_end: Tensor, device: torch.device | str = "cpu") -> None:
+    def __init__(self, subtree_end: Tensor, device: torch.device | str = "cpu", queries: Tensor | None = None) -> None:
         self.size, self.device = len(subtree_end), torch.device(device)
-        self._read(subtree_end)
-        self.subtree_end = send(self._ends, self.device).clone()
-        self._visits: dict[tuple[int, int], Tensor] = {}
+        self.count = self.size if queries is None else len(queries)
+        self._read(subtree_end, queries)
+        self.seen_from, self.seen_to = (send(each, self.device).clone() for each in (self._from, self._to))
+        self._visits: dict[tuple[int, int, int], Tensor] = {}
 
-    def _read(self, subtree_end: Tensor) -> None:
-        self._ends = subtree_end.to("cpu", torch.int32)
-        if not ((self._ends > torch.arange(self.size)) & (self._ends <= self.size)).all():
+    def _read(self, subtree_end: Tensor, queries: Tensor | None) -> None:
+        ends, tokens = subtree_end.cpu().numpy(), np.arange(self.size)
+        self.queries = tokens if queries is None else queries.cpu().numpy()
+        if not ((ends > tokens) & (ends <= self.size)).all():
             raise ValueError("subtree_end[j] must lie after j, and at most at the number of tokens")
-        self.trunk = int((self._ends == self.size).cumprod(0).sum())  # the first tokens, which all later ones see
+        if not (np.diff(self.queries, prepend=-1, append=self.size) > 0).all():
+            raise ValueError("queries must be distinct tokens of the tree, in rising order")
+        before = np.bincount(self.queries + 1, minlength=self.size + 1).cumsum(dtype=np.int32)
+        seen = before[:-1] < before[ends]
+        self._from, self._to = np.where(seen, before[:-1], self.count), np.where(seen, before[ends], 0)
+        self.trunk = int((self._to == self.count).cumprod().sum())  # the first keys, which all later queries see
+        self.lead = int((self.queries[: self.trunk] == tokens[: min(self.trunk, self.count)]).sum())  # with queries
         self._blocks: dict[tuple[int, int, torch.dtype], list[Block]] = {}
 
-    def overwrite(self, subtree_end: Tensor) -> None:
+    def overwrite(self, subtree_end: Tensor, queries: Tensor | None = None) -> None:
         """Become another tree of this size, in the device memory that a CUDA graph has recorded."""
-        self._read(subtree_end)
-        self.subtree_end.copy_(send(self._ends, self.device))
+        self._read(subtree_end, queries)
+        self.seen_from.copy_(send(self._from, self.device))
+        self.seen_to.copy_(send(self._to, self.device))
         for sizes, table in self._visits.items():
             table.copy_(self._list_visits(*sizes))
 
-    def visits(self, tiles: Tiles) -> Tensor:
-        """int32 [query tiles, 2 + key tiles]: how many leading key tiles every query sees whole, how many more are
-        seen in part or later on, and the first key of each of those."""
-        if tiles[:2] not in self._visits:
-            self._visits[tiles[:2]] = self._list_visits(*tiles[:2])
-        return self._visits[tiles[:2]]
+    def queries_before(self, token: int) -> int:
+        return int(self.queries.searchsorted(token))
 
-    def _list_visits(self, rows: int, columns: int) -> Tensor:
-        ends = np.pad(self._ends.numpy(), (0, -self.size % columns)).reshape(-1, columns)
-        keys, queries = np.arange(0, self.size, columns), np.arange(0, self.size, rows)[:, None]
-        inside_all = np.minimum.accumulate(ends.min(1)) >= np.minimum(queries + rows, self.size)
-        whole = inside_all & (keys + columns <= queries)
-        masked = (ends.max(1) > queries) & (keys < queries + rows) & ~whole
+    def visits(self, tiles: Tiles, first: int = 0) -> Tensor:
+        """int32 [query tiles, 2 + key tiles]: how many leading key tiles every query sees whole, how many more from
+        key `first` on are seen in part or later on, and the first key of each of those."""
+        sizes = tiles.rows, tiles.columns, first
+        if sizes not in self._visits:
+            self._visits[sizes] = self._list_visits(*sizes)
+        return self._visits[sizes]
+
+    def _list_visits(self, rows: int, columns: int, first: int) -> Tensor:
+        keys, queries = np.arange(0, self.size, columns), np.arange(0, self.count, rows)[:, None]
+        least, most = np.minimum, np.maximum
+        whole = (most.accumulate(most.reduceat(self._from, keys)) <= queries) & (keys + columns <= self.size)
+        whole &= least.accumulate(least.reduceat(self._to, keys)) >= least(queries + rows, self.count)
+        masked = (most.reduceat(self._to, keys) > queries) & (least.reduceat(self._from, keys) < queries + rows)
+        masked &= ~whole & (keys >= first)
         firsts = np.argsort(~masked, axis=1, kind="stable") * columns
         return send(np.column_stack([whole.sum(1), masked.sum(1), firsts]).astype(np.int32), self.device)
 
     def blocks(self, length: int, group: int, dtype: torch.dtype) -> list[Block]:
-        """The queries after the trunk, `length` at a time. A mask has a row for each of a query's `group` heads."""
+        """The queries after the lead, `length` at a time. A mask has a row for each of a query's `group` heads."""
         if (length, group, dtype) not in self._blocks:
-            blocks = []
-            for start in range(self.trunk, self.size, length):
-                queries = torch.arange(start, min(start + length, self.size))[:, None]
-                keys = (self._ends[: start + length] > start).nonzero().squeeze(1)
-                mask = torch.where((keys <= queries) & (queries < self._ends[keys]), 0.0, -torch.inf).to(dtype)
+            seen_from, seen_to, blocks = torch.from_numpy(self._from), torch.from_numpy(self._to), []
+            for start, stop in self._runs(length):
+                queries = torch.arange(start, stop)[:, None]
+                keys = ((seen_from < stop) & (seen_to > start)).nonzero().squeeze(1)
+                mask = torch.where((seen_from[keys] <= queries) & (queries < seen_to[keys]), 0.0, -torch.inf).to(dtype)
                 # CUDA's kernel wants rows a multiple of 8 apart. Otherwise every layer makes and keeps a padded copy.
                 padded = send(torch.nn.functional.pad(mask, (0, -len(keys) % 8)), self.device)
                 blocks.append(Block(send(keys, self.device), padded.repeat_interleave(group, 0)[:, : len(keys)]))
             self._blocks[length, group, dtype] = blocks
         return self._blocks[length, group, dtype]
+
+    def _runs(self, length: int) -> list[tuple[int, int]]:
+        """A run does not span a long gap between queries, as those before it would be scored against its keys."""
+        gaps = np.flatnonzero(np.diff(self.queries[self.lead :]) > 2 * length) + self.lead + 1
+        parts = pairwise([self.lead, *gaps.tolist(), self.count])
+        return [(at, min(at + length, stop)) for start, stop in parts for at in range(start, stop, length)]

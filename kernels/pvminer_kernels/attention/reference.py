@@ -4,10 +4,13 @@ import torch
 from torch import Tensor
 
 
-def tree_attention(query: Tensor, key: Tensor, value: Tensor, subtree_end: Tensor, scale: float) -> Tensor:
+def tree_attention(
+    query: Tensor, key: Tensor, value: Tensor, subtree_end: Tensor, scale: float, queries: Tensor | None = None
+) -> Tensor:
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
-    tokens = torch.arange(len(query), device=query.device)
-    visible = (tokens <= tokens[:, None]) & (tokens[:, None] < subtree_end)
+    tokens = torch.arange(len(key))
+    places = (tokens if queries is None else queries)[:, None]
+    visible = ((tokens <= places) & (places < subtree_end.cpu())).to(query.device)
     scores = (torch.einsum("ihd,jhd->hij", query, key) * scale).masked_fill(~visible, -torch.inf)
     weights = scores.softmax(-1, dtype=torch.promote_types(query.dtype, torch.float32))
     return torch.einsum("hij,jhd->ihd", weights.to(value.dtype), value)
