@@ -22,10 +22,11 @@ from pvminer_fast.annotations.messages import read_messages
 from pvminer_fast.annotations.outputs import write_rows
 from pvminer_fast.batching.dataset import load_examples
 from pvminer_fast.batching.micro_batch import build_micro_batch
-from pvminer_fast.batching.steps import distribute, step_examples
+from pvminer_fast.batching.steps import step_examples
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.commands.tables import print_table
 from pvminer_fast.config import Config
+from pvminer_fast.costs.saving import ample_arranger
 
 SIZES = [(1100, 3300), (11_000, 3300), (1100, 30_000), (100_000, 3300)]  # messages, and the instruction's tokens
 _TEN_TOKENS = "Read the message and label each part of it. "
@@ -48,10 +49,11 @@ def _measure(path: Path, config: Config) -> list[str]:
     start = time.perf_counter()
     examples = load_examples(path, config, tokenizer)
     seconds, builds = time.perf_counter() - start, []
+    arranger = ample_arranger(config, tokenizer.source)
     for step in islice(step_examples(examples, config), _STEPS):
         start = time.perf_counter()
-        for (group,) in distribute(step, 1, 2**40):
-            build_micro_batch(group, config.objective)
+        for group, part in arranger(step).of_rank(0):
+            build_micro_batch(group, config.objective, part=part)
         builds.append(time.perf_counter() - start)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     return [f"{len(examples[0].instruction):,}", f"{seconds:.1f}", f"{peak:.2f}", f"{1000 * median(builds):.1f}"]

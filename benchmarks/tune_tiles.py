@@ -61,7 +61,7 @@ def _forward_and_backward(family: str, model: str, workload: str) -> Callable[[]
         return _decoding_pass(shape, probe, WORKLOADS[workload].instruction)
     examples = make_examples(WORKLOADS[workload], shape.vocabulary, WORKLOADS[workload].examples)
     edges = build_micro_batch(examples, ObjectiveConfig(name=WORKLOADS[workload].objective)).edges  # type: ignore[arg-type]
-    tokens = len(edges.tree.tokens)
+    tokens = len(edges.nodes)
     if family == "head":
         targets = torch.from_numpy(edges.targets).cuda()
         hidden, weight = (

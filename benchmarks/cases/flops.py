@@ -9,8 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.cases.our_steps import VARIANTS, open_trainer, skip_reference
 from benchmarks.cases.setups import model_shape
 from benchmarks.harness.recorder import Recorder
+from pvminer_fast.costs.work import Work
 from pvminer_fast.models.shapes import ModelShape
-from pvminer_fast.planning.work import Work
 from pvminer_fast.training import ranks
 
 Shape = Sequence[int]

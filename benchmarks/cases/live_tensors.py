@@ -32,7 +32,7 @@ def count_peak(precision: str, shape: ModelShape, workload: str, variant: str) -
     changes = [event for event in events if event.name() == "[memory]"]
     totals = zip(changes, accumulate(event.nbytes() for event in changes), strict=True)
     peak = max(total for event, total in totals if event.start_ns() >= start)
-    return describe_memory(trainer, [batch.edges for batch in step.micro_batches], peak)
+    return describe_memory(trainer, [step], peak)
 
 
 def live_tensors(recorder: Recorder, runs: Sequence[tuple[str, int | None, str, str]], count: int = 1) -> None:

@@ -11,11 +11,12 @@ import torch
 from torch.profiler import profile
 
 from benchmarks.cases import models
-from benchmarks.cases.our_steps import VARIANTS, open_trainer
+from benchmarks.cases.our_steps import VARIANTS, Variant, open_trainer
 from benchmarks.cases.profiling import summarise
 from benchmarks.cases.setups import WORKLOADS, model_shape
 from benchmarks.harness.recorder import Recorder
 from benchmarks.harness.waits import counting_waits
+from pvminer_fast.config.schema import merge
 from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.training import ranks
 
@@ -52,9 +53,9 @@ def stock_step(shape: ModelShape, workload: str, micro_batches: int) -> Iterator
 
 @contextmanager
 def our_step(variant: str, shape: ModelShape, workload: str, micro_batches: int) -> Iterator[OneStep]:
-    with open_trainer("fp32", shape, workload, VARIANTS[variant], steps=100, data_steps=1) as trainer:
+    cut = {"training": {"tokens_per_micro_batch": 1}} if micro_batches > 1 else {}
+    with open_trainer("fp32", shape, workload, Variant(merge(VARIANTS[variant].config, cut)), 100, 1) as trainer:
         trainer.score_reference()
-        trainer.budget = trainer.budget if micro_batches == 1 else 1
         step = trainer.prepare(trainer.examples)
         assert len(step.micro_batches) == micro_batches
         yield partial(trainer.step, step)

@@ -16,21 +16,22 @@ from benchmarks.cases import models
 from benchmarks.cases.setups import DATA_STEPS, WORKLOADS, model_shape
 from benchmarks.harness import device
 from benchmarks.harness.recorder import Recorder
-from pvminer_fast.batching.edges import Edges
 from pvminer_fast.batching.steps import Examples
 from pvminer_fast.batching.tokens import TokenizedExample
 from pvminer_fast.config import Config
 from pvminer_fast.config.schema import merge
+from pvminer_fast.costs.footprint import Footprint
+from pvminer_fast.costs.speed import host_bound
+from pvminer_fast.costs.traffic import Exchange
+from pvminer_fast.costs.work import Work
 from pvminer_fast.models.kernel_choice import Kernels, choose_kernels
 from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.planning.results import Result
-from pvminer_fast.planning.work import Work
 from pvminer_fast.planning.workloads import make_examples
 from pvminer_fast.training import ranks
-from pvminer_fast.training.graphs import HOST_BOUND
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.model import random_model
-from pvminer_fast.training.trainer import Trainer
+from pvminer_fast.training.trainer import Step, Trainer
 from pvminer_kernels.probe import Probe
 
 _WARM_UPS = DATA_STEPS
@@ -55,6 +56,9 @@ VARIANTS = {
     "torch-layers": Variant(kernels={"layers": "torch"}),
     "recompute": Variant({"training": {"recompute": True}}),
     "no-recompute": Variant({"training": {"recompute": False, "cuda_graphs": False}}),
+    "apart": Variant({"training": {"share_instruction": False}}),
+    "cut": Variant({"training": {"tokens_per_micro_batch": 1, "share_instruction": True}}),
+    "cut-recompute": Variant({"training": {"tokens_per_micro_batch": 1, "share_instruction": True, "recompute": True}}),
     "sharded": Variant({"training": {"shard_weights": True}}),
     "all-weights": Variant({"lora": None}),
     "all-weights-sharded": Variant({"lora": None, "training": {"shard_weights": True}}),
@@ -106,15 +110,15 @@ def open_trainer(
         yield trainer
 
 
-def describe_memory(trainer: Trainer, batches: Sequence[Edges], peak: int) -> dict[str, Any]:
+def describe_memory(trainer: Trainer, steps: Sequence[Step], peak: int) -> dict[str, Any]:
     """The peak that was seen, and all that the memory model needs to predict it."""
-    largest = max(batches, key=lambda edges: len(edges.tree.tokens))
-    ends = largest.tree.subtree_end
+    largest = max(one for step in steps for one in Footprint.of([batch.edges for batch in step.micro_batches]))
     return {
         "peak_bytes": peak,
-        "largest": asdict(Work.of_tree(largest)),
-        "trunk": int((ends == len(ends)).cumprod().sum()),
-        "recomputed_layers": trainer.setup.recomputed_layers(len(ends)),
+        "largest": largest._asdict(),
+        "recomputed_layers": trainer.setup.arranger.recomputed_layers(
+            int(largest.tokens), largest.shared, largest.held
+        ),
         "memory_model": asdict(trainer.setup.memory_model),
     }
 
@@ -122,26 +126,23 @@ def describe_memory(trainer: Trainer, batches: Sequence[Edges], peak: int) -> di
 def _time_steps(row: Result, trainer: Trainer, pairs: int, warm_ups: int, repeats: int) -> None:
     """A step's time runs from the end of the one before, so any wait for its batch counts."""
     setup, shape = trainer.setup, trainer.setup.memory_model.shape
-    batches: list[Edges] = []
-    warming: list[Edges] = []  # a replayed step allocates nothing, so the peak counts these too
+    steps: list[Step] = []  # a replayed step allocates nothing, so the peak counts those of the warm-up too
     device.reset_peak()
-    for index, step in enumerate(islice(trainer.steps(), warm_ups + repeats)):
-        if index < warm_ups:
-            trainer.step(step)
-            warming += [batch.edges for batch in step.micro_batches]
-            last = device.clock()
-            continue
+    last = device.clock()
+    for step in islice(trainer.steps(), warm_ups + repeats):
         trainer.step(step)
-        row.seconds.append(device.clock() - last)
-        batches += [batch.edges for batch in step.micro_batches]
-        last += row.seconds[-1]
+        steps.append(step)
+        last, before = device.clock(), last
+        row.seconds += [last - before] * (len(steps) > warm_ups)
+    batches = [batch.edges for step in steps[warm_ups:] for batch in step.micro_batches]
     peak, own = device.peak(), sum(map(Work.of_tree, batches), Work()) / len(row.seconds)
     work = sum(ranks.from_all(own), Work())
-    row.values |= describe_memory(trainer, warming + batches, peak) | {
+    row.values |= describe_memory(trainer, steps, peak) | {
         "pairs": pairs,
         "work": asdict(work),
         "flops": work.flops(shape, setup.memory_model.lora_rank),
         "micro_batches": len(batches) / len(row.seconds),
+        "exchange": Exchange.of(setup.arranger(steps[-1].examples))._asdict(),
         "kernels": setup.kernels.describe(setup.device),
         "matmul_rate": device.matmul_rate(row.settings["precision"]),
     }
@@ -149,9 +150,8 @@ def _time_steps(row: Result, trainer: Trainer, pairs: int, warm_ups: int, repeat
 
 def _replays(trainer: Trainer) -> bool:
     """Whether steps like the first run from CUDA graphs."""
-    tokens = len(next(trainer.steps()).micro_batches[0].edges.tree.tokens)
-    host_bound = tokens * trainer.setup.memory_model.shape.layer_parameters < HOST_BOUND
-    return any(ranks.from_all(trainer.setup.uses_graphs and host_bound))
+    tokens = len(next(trainer.steps()).micro_batches[0].edges.nodes)
+    return any(ranks.from_all(trainer.setup.uses_graphs and host_bound(trainer.setup.memory_model.shape, tokens)))
 
 
 def _measure_steps(recorder: Recorder, model: str, shape: ModelShape, workload: str, name: str, repeats: int) -> None:

@@ -23,9 +23,9 @@ from benchmarks.cases.words import word_tokenizer
 from benchmarks.harness import device
 from benchmarks.harness.recorder import Recorder
 from pvminer_fast.batching.tokens import TokenizedExample
+from pvminer_fast.costs.work import pairwise_work
 from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.planning.results import Result
-from pvminer_fast.planning.work import pairwise_work
 from pvminer_fast.planning.workloads import Workload, make_examples
 
 Pair = dict[str, Any]

@@ -4,21 +4,22 @@ from collections.abc import Iterator, Sequence
 
 from benchmarks.report.tables import MIB, Line, Table, job_of
 from pvminer_fast.commands.plan_tables import figure
+from pvminer_fast.costs.footprint import Footprint
+from pvminer_fast.costs.hardware import GPU_ALIASES, Cluster
+from pvminer_fast.costs.speed import Speed
 from pvminer_fast.models.shapes import MODELS
 from pvminer_fast.planning.calibration import Calibration, fit, memory_model_of, predict, usable_rows
 from pvminer_fast.planning.estimate import Estimate, estimate
-from pvminer_fast.planning.hardware import GPU_ALIASES, Cluster
 from pvminer_fast.planning.inputs import describe_job
 from pvminer_fast.planning.plan import GPU_COUNTS
 from pvminer_fast.planning.results import Result, latest
-from pvminer_fast.planning.speed import Speed
 
 Projections = dict[str, dict[str, list[Estimate]]]  # by model, then by GPU
 
 
 def predicted_peak(row: Result) -> float:
-    largest, values = row.values["largest"], row.values
-    return memory_model_of(row).peak(largest["tokens"], values["recomputed_layers"], largest["rows"], values["trunk"])
+    largest = {name: value for name, value in row.values["largest"].items() if name in Footprint._fields}
+    return Footprint(**largest).peak(memory_model_of(row), row.values["recomputed_layers"])
 
 
 def _against(row: Result, unit: str, measured: float, predicted: float) -> Line:

@@ -9,7 +9,7 @@ from benchmarks.report.lines import Line, Rows, finished, job_of, spread_of
 from benchmarks.report.prediction import against_peers, our_prediction, whole_runs
 from benchmarks.report.reward import reward_steps
 from pvminer_fast.commands.plan_tables import figure
-from pvminer_fast.planning.hardware import GIB
+from pvminer_fast.costs.hardware import GIB
 from pvminer_fast.planning.results import Result, latest
 
 MIB = 2**20

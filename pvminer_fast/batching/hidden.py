@@ -1,19 +1,125 @@
 """From a tree's edges to the hidden states that the head reads."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pvminer_fast.batching.edges import Edges
-from pvminer_fast.models.tree_forward import decode_tree
-from pvminer_kernels import TreeLayout
+from pvminer_fast.batching.sharing import padded_shared
+from pvminer_fast.models.last_layer import spread_rows
+from pvminer_fast.models.tree_forward import run_decoder
+from pvminer_kernels import TreeLayout, tree_attention
 from pvminer_kernels.backend import send
+from pvminer_kernels.sizes import padded_size
+
+# Of the layer, this pass's keys and values, and its `sent` and `order`: the shared tokens' keys and values.
+SharedKeys = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
-def tree_hidden(decoder: Any, edges: Edges, device: torch.device, **kernels: Any) -> Tensor:
-    """The last hidden state before each edge. `kernels` are passed on to `tree_attention`."""
-    tree = edges.tree
-    inputs, layout = np.stack([tree.tokens, tree.positions]), TreeLayout(torch.from_numpy(tree.subtree_end), device)
-    return decode_tree(decoder, send(inputs, device), layout, **kernels).index_select(0, send(edges.parents, device))
+class TreeArrays(NamedTuple):
+    """A pass through the decoder, on the host. An array that the pass has no use for is empty."""
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    read: np.ndarray  # the tokens that go through the whole last layer, unless all do
+    sent: np.ndarray  # the tokens whose keys and values go to the team
+    order: np.ndarray  # as in `Part`
+    sources: np.ndarray  # for each node, the place of its key among the shared tokens and then this pass's
+    nodes: np.ndarray  # of the tokens
+    subtree_end: np.ndarray
+
+    @classmethod
+    def of(cls, edges: Edges) -> Self:
+        tree, nodes, part, none = edges.tree, edges.nodes, edges.part, np.empty(0, np.int64)
+        sent = order = sources = none
+        if part:
+            sent = np.pad(nodes.searchsorted(edges.shared[part.own]), (0, part.width - len(part.own)))
+            order = np.pad(part.order, (0, padded_shared(len(part.order)) - len(part.order)))
+            sources = np.empty(len(tree.tokens), np.int64)
+            sources[nodes] = len(order) + np.arange(len(nodes))
+            sources[edges.shared] = np.arange(len(edges.shared))
+        read = edges.read if len(edges.read) < len(nodes) else none
+        return cls(tree.tokens[nodes], tree.positions[nodes], read, sent, order, sources, nodes, tree.subtree_end)
+
+    def padded(self) -> "TreeArrays":
+        """At one of a few sizes, for a CUDA graph. Each further token sees only itself, and half or all are read."""
+        count, keys = len(self.tokens), len(self.subtree_end)
+        more = padded_size(count, 64, 16) - count
+        added = np.arange(keys, count + more + len(self.order))
+        half, read = (count + more) // 2, self.read[:0]
+        if 0 < len(self.read) <= half:
+            read = np.union1d(self.read, np.setdiff1d(np.arange(half), self.read)[: half - len(self.read)])
+        return self._replace(
+            tokens=np.pad(self.tokens, (0, more)),
+            positions=np.pad(self.positions, (0, more)),
+            read=read,
+            sources=np.pad(self.sources, (0, len(added) if len(self.sources) else 0)),
+            nodes=np.concatenate([self.nodes, added[:more]]),
+            subtree_end=np.concatenate([self.subtree_end, added + 1]),
+        )
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(map(len, self))
+
+    @property
+    def queries(self) -> list[Tensor]:
+        """The nodes that have one, and those that do in the last layer if they are fewer."""
+        return [torch.from_numpy(each) for each in (self.nodes, self.nodes[self.read]) if len(each)]
+
+
+class TreePass:
+    """`TreeArrays` on a device."""
+
+    def __init__(self, arrays: TreeArrays, device: torch.device) -> None:
+        self._flat = send(np.concatenate(arrays[:-2]), device)
+        self.inputs, self.read, self.sent, self.order, self.sources = self._flat.split(
+            [2 * len(arrays.tokens), *arrays.sizes[2:-2]]
+        )
+        self.layouts = [TreeLayout(torch.from_numpy(arrays.subtree_end), device, each) for each in arrays.queries]
+
+    def overwrite(self, arrays: TreeArrays) -> None:
+        """Become another pass of these sizes, in the memory that a CUDA graph has recorded."""
+        self._flat.copy_(send(np.concatenate(arrays[:-2]), self._flat.device))
+        for layout, queries in zip(self.layouts, arrays.queries, strict=True):
+            layout.overwrite(torch.from_numpy(arrays.subtree_end), queries)
+
+    def run(self, decoder: Any, last: int | None = None, shared: SharedKeys | None = None, **kernels: Any) -> Tensor:
+        """The hidden states. Given the `last` layer's index, only those that are read are right.
+
+        `kernels` go to `tree_attention`.
+        """
+        last = last if len(self.read) else None
+        attend = partial(self._attend, last, shared, kernels)
+        attend.read = None if last is None else self.read  # type: ignore[attr-defined]
+        return run_decoder(decoder, self.inputs.view(2, -1), attend)
+
+    def _attend(
+        self,
+        last: int | None,
+        shared: SharedKeys | None,
+        kernels: dict[str, Any],
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+    ) -> Tensor:
+        if shared:
+            own = torch.stack([key, value], dim=1)
+            both = torch.cat([shared(layer, own, self.sent, self.order), own])
+            key, value = both.transpose(0, 1).index_select(1, self.sources)
+        if layer != last:
+            return tree_attention(query, key, value, self.layouts[0], scale, **kernels)
+        output = tree_attention(query.index_select(0, self.read), key, value, self.layouts[1], scale, **kernels)
+        return spread_rows(output, self.read, len(query))
+
+
+def tree_hidden(decoder: Any, edges: Edges, device: torch.device, **options: Any) -> Tensor:
+    """The last hidden state before each edge. `options` are those of `TreePass.run`."""
+    hidden = TreePass(TreeArrays.of(edges), device).run(decoder, **options)
+    return hidden.index_select(0, send(edges.parents, device))

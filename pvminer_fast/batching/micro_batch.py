@@ -8,6 +8,7 @@ import numpy as np
 
 from pvminer_fast.batching.edges import Edges, Side, build_edges, join
 from pvminer_fast.batching.roles import Role
+from pvminer_fast.batching.sharing import Part
 from pvminer_fast.batching.tokens import TokenizedExample
 from pvminer_fast.batching.tree import common_length
 from pvminer_fast.config import ObjectiveConfig
@@ -42,6 +43,7 @@ def build_micro_batch(
     objective: ObjectiveConfig,
     reference: ReferenceLogprobs | None = None,
     class_weights: Mapping[TokenizedExample, float] | None = None,
+    part: Part | None = None,
 ) -> MicroBatch:
     role_table, gate_table = _weight_tables(objective)
     sides, role_weights, gate_weights, per_side = [], [], [], []
@@ -65,4 +67,6 @@ def build_micro_batch(
                 scale = example.advantages[index] if example.advantages else class_weight
                 per_side.append((weighted_reference, weights.sum(), len(ids), scale))
     columns = np.array(per_side, np.float32).reshape(-1, 4).T.copy()
-    return MicroBatch(build_edges(sides), join(role_weights, np.float32), join(gate_weights, np.float32), *columns)
+    return MicroBatch(
+        build_edges(sides, part), join(role_weights, np.float32), join(gate_weights, np.float32), *columns
+    )

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from pvminer_fast.commands.options import Overrides
+from pvminer_fast.costs.hardware import GPUS, Cluster
 
 app = typer.Typer()
 
@@ -17,9 +18,11 @@ def plan(
     model: Annotated[
         str | None, typer.Option(help="Such as llama-3.1-8b, or a folder, config.json or hub name.")
     ] = None,
-    gpu: Annotated[str, typer.Option(help="a100-40gb, a100-80gb, h100-80gb, h200-141gb or l40s-48gb.")] = "h100-80gb",
+    gpu: Annotated[str, typer.Option(help=f"One of {', '.join(GPUS)}.")] = "h100-80gb",
     gpus: Annotated[int, typer.Option(min=1, help="Over all nodes.")] = 1,
-    gpus_per_node: Annotated[int | None, typer.Option(min=1, help="By default 8, or 4 for the L40S.")] = None,
+    gpus_per_node: Annotated[
+        int | None, typer.Option(min=1, help="By default 8, or 4 for a card without NVLink.")
+    ] = None,
     interconnect: Annotated[str, typer.Option(help="Such as ethernet-100, or a node's GB/s.")] = "infiniband-400",
     config: Annotated[str | None, typer.Option(help="Plan this config, on its own data.")] = None,
     workload: Annotated[str | None, typer.Option(help="Generated data instead: pv-miner, short or chat.")] = None,
@@ -32,7 +35,6 @@ def plan(
     """Estimate memory, speed and cost on a cluster, without a GPU or the model's weights."""
     from pvminer_fast.commands.plan_tables import print_plan
     from pvminer_fast.planning.calibration import calibrate
-    from pvminer_fast.planning.hardware import Cluster
     from pvminer_fast.planning.inputs import describe_job
     from pvminer_fast.planning.job_files import CONFIG, SCRIPT, write_job_files
     from pvminer_fast.planning.plan import make_plan

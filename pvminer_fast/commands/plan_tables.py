@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from pvminer_fast.planning.estimate import Estimate
 from pvminer_fast.planning.plan import Plan
 
+BOUNDS = {"gpu": "the GPU", "host": "Python", "communication": "communication"}
+
 
 def figure(value: float) -> str:
     """Three significant digits, or all that stand before the point."""
@@ -26,6 +28,13 @@ def _cells(one: Estimate) -> list[object]:
     return [one.gpus, one.nodes, one.examples_per_step, memory, *(speed if one.fits else [""] * len(speed))]
 
 
+def _layout(one: Estimate) -> str:
+    weights = f"sharded, gathered from {one.gather_gpus} GPU(s)" if one.sharded else "whole"
+    instruction = f"once a step over {one.instruction_gpus} GPU(s)" if one.instruction_gpus else "in each micro-batch"
+    passes = f"micro-batches a step: {one.micro_batches:.2g}; layers recomputed: {one.recomputed_layers}"
+    return f"weights {weights}; instruction {instruction}; {passes}"
+
+
 def print_plan(plan: Plan, gpu: str) -> None:
     job, asked = plan.job, plan.asked
     trained = f"LoRA rank {job.lora_rank}" if job.lora_rank else "all weights"
@@ -39,12 +48,21 @@ def print_plan(plan: Plan, gpu: str) -> None:
     }
     if asked.fits:
         lines |= {
-            "Layout": f"weights {'sharded' if asked.sharded else 'whole'}; micro-batches a step: "
-            f"{asked.micro_batches:.2g}; layers recomputed: {asked.recomputed_layers}",
+            "Layout": _layout(asked),
             "Tokens": f"{asked.tokens_per_step:,.0f} a GPU and step, {asked.token_saving:.1f}x fewer than pairwise",
-            "Speed": f"{figure(asked.pairs_per_second)} pairs/s ({plan.calibration.basis(plan.cluster)})",
+            "Speed": f"{figure(asked.pairs_per_second)} pairs/s ({plan.calibration.basis(plan.cluster)}), "
+            f"bound by {BOUNDS[asked.bound]}",
             "Time": f"{figure(asked.hours)} hours, {figure(asked.gpu_hours)} GPU-hours, besides start-up",
         }
+    if method := plan.method:
+        stages = {
+            "SFT": method.sft_hours,
+            "second stage": method.second_stage_hours,
+            "prediction": method.prediction_hours,
+            "loading for it": method.loading_hours,
+        }
+        parts = ", ".join(f"{name} {figure(hours)}" for name, hours in stages.items() if hours)
+        lines["Whole run"] = f"{figure(method.hours)} hours ({parts})"
     for name, text in lines.items():
         print(f"{name:<10}{text}")
     header = ["GPUs", "Nodes", "Step", "GiB", "Pairs/s", "Hours", "GPU-hours", "Traffic"]

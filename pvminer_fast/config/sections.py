@@ -136,6 +136,7 @@ class TrainingConfig(Section):
     kernels: Literal["auto", "triton", "torch"] = "auto"
     recompute: bool | Literal["auto"] = "auto"
     shard_weights: bool | Literal["auto"] = "auto"
+    share_instruction: bool | Literal["auto"] = "auto"
     cuda_graphs: bool = True
     offload: Literal["none", "optimizer", "all"] = "none"
     save_every: PositiveInt = 50

@@ -9,13 +9,13 @@ import numpy as np
 from torch import Tensor
 
 from pvminer_fast.inference.schedule import Pass
-from pvminer_fast.models.graphs import GraphPool, padded_size
+from pvminer_fast.models.graphs import GraphPool
 from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.models.tree_forward import run_decoder
 from pvminer_kernels import Backend
 from pvminer_kernels.backend import send
 from pvminer_kernels.paged import PagedLayout, Room, paged_attention
-from pvminer_kernels.sizes import PAGE
+from pvminer_kernels.sizes import PAGE, padded_size
 
 
 @dataclass

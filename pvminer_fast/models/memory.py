@@ -1,9 +1,10 @@
 """One rank's device memory in training, and the micro-batch size and recomputation that it allows. No torch here."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pvminer_fast.config import Config
+from pvminer_fast.config.zero import zero_settings
 from pvminer_fast.models.shapes import ModelShape
 from pvminer_kernels import sizes
 
@@ -13,6 +14,7 @@ WHOLE_WEIGHTS_SHARE = 0.35  # weights that take more of a device than this are s
 _WHOLE_TO_SAMPLE = 0.7  # likewise for an objective that samples, which sharded weights cannot do
 SAMPLING_SHARE = 0.1  # the most that samples' keys and values take of a device, unless one message needs more
 LARGEST_MICRO_BATCH = 65_536
+ROOM_BESIDE_COPY = 8192  # tokens of a micro-batch that must still fit, for a node to keep its own copy of the weights
 SUB_GROUP = 200_000_000  # parameters that the optimizer updates at once
 # PyTorch's attention takes its queries in runs, each with a copy of their ancestors' keys and values. Under a long
 # instruction that comes to about this many copies a token.
@@ -30,20 +32,32 @@ class MemoryModel:
     shard_weights: bool = False
     offload: Literal["none", "optimizer", "all"] = "none"
     fused: bool = True  # the Triton kernels; PyTorch's keep more for backward
+    gather_ranks: int = 0  # if not 0, each group of so many ranks shards a second copy of the weights, and gathers that
 
     @property
     def trainable(self) -> int:
         return self.shape.lora_parameters(self.lora_rank) if self.lora_rank else self.shape.parameters
 
-    def placed(self, config: Config, memory: float) -> Self:
-        """With the config's offload, and `training.shard_weights` resolved for a device with `memory` free."""
+    def placed(self, config: Config, memory: float, per_node: int | None = None) -> Self:
+        """With the config's offload, and the `auto` of where weights live resolved for a device with `memory` free."""
         training, zero = config.training, config.deepspeed.get("zero_optimization", {})
         sharded = training.shard_weights
         if sharded == "auto":
             share = _WHOLE_TO_SAMPLE if config.objective.uses_samples else WHOLE_WEIGHTS_SHARE
             large = self.ranks > 1 and self.shape.parameters * self.width > share * memory
             sharded = large or any(key.startswith(("stage3_", "offload_param")) for key in zero)
-        return replace(self, shard_weights=sharded or training.offload == "all", offload=training.offload)
+        model = replace(self, shard_weights=sharded or training.offload == "all", offload=training.offload)
+        if (group := zero_settings(config.deepspeed).get("zero_hpz_partition_size")) is not None:
+            return replace(model, gather_ranks=group if 1 < group < self.ranks else 0)
+        if (
+            not (sharded and per_node and 1 < per_node < self.ranks)
+            or training.offload == "all"
+            or "offload_param" in zero
+        ):
+            return model
+        within_node, given = replace(model, gather_ranks=per_node), training.tokens_per_micro_batch
+        room = within_node.capacity(memory, 0 if training.recompute is False else self.shape.layers)
+        return within_node if room >= max(ROOM_BESIDE_COPY, 0 if given == "auto" else given) else model
 
     def weights(self) -> float:
         """The model's own weights, with those that are gathered at any one time."""
@@ -52,6 +66,8 @@ class MemoryModel:
         shard = 0 if self.offload == "all" else whole / self.ranks
         if self.ranks == 1 and shard:
             return whole
+        if self.gather_ranks and shard:
+            shard += whole / self.gather_ranks
         if self.shard_weights:
             return shard + self.width * (shape.head_parameters + 2 * shape.layer_parameters)
         return whole if self.lora_rank else whole + shard
@@ -74,21 +90,39 @@ class MemoryModel:
             saved += 0 if self.lora_rank else 2 * shape.hidden + shape.mlp
         return saved * self.width + 4 * shape.heads
 
+    def shared_keys(self, tokens: int, held: bool) -> float:
+        """What so many shared tokens take: in each layer their keys and values, and the copy that attention keeps.
+
+        A `held` pass has a copy of its own, and the gradients wait for it in fp32.
+        """
+        in_layer = self.width * (1 + self.fused * (1 + held)) + 4 * held
+        in_transit = 3 * (self.width + 4)
+        return tokens * 2 * self.shape.kv_width * (self.shape.layers * in_layer + in_transit)
+
     def activations(
-        self, tokens: float, recomputed: int = 0, rows: float | None = None, trunk: int | None = None
+        self,
+        tokens: float,
+        recomputed: int = 0,
+        rows: float | None = None,
+        copies: float = KEY_COPIES,
+        unread: float = 0,
     ) -> float:
         """At the peak of a micro-batch with `rows` scored edges. The `recomputed` layers keep only their input.
 
-        The peak is in the head, or in the last layer's backward. Without `rows` or `trunk`, the worst is assumed.
+        The peak is in the head, or in a late layer's backward. `unread` tokens leave the last layer early. Without the
+        last three arguments, the worst is assumed.
         """
         shape, width, rows = self.shape, self.width, tokens if rows is None else rows
-        copies = KEY_COPIES if trunk is None else (1 - trunk / tokens) * (1.5 + trunk / sizes.ATTENTION_RUN)
         layer = self.layer_activations(copies)
-        kept = (shape.layers - recomputed) * layer + (recomputed + 2) * shape.hidden * width
+        kept = tokens * ((shape.layers - recomputed) * layer + (recomputed + 2) * shape.hidden * width)
         masks = copies * sizes.ATTENTION_RUN * (shape.heads // shape.kv_heads) * width  # all layers share them
-        kept += 0 if self.fused else masks
+        kept += 0 if self.fused else tokens * masks
         passing = 2 * (shape.mlp + shape.hidden) * width
-        in_layer = tokens * (passing + (layer if recomputed == shape.layers else 0))
+        if recomputed == shape.layers:
+            spared, in_layer = 0.0, tokens * (passing + layer)
+        else:  # the last layer's backward, or that of the one before it, when the last has let go
+            spared = unread * (self.layer_activations(0) - (3 * shape.hidden + 2 * shape.kv_width) * width)
+            in_layer = max((tokens - unread) * passing, tokens * (passing - layer) + spared if shape.layers > 1 else 0)
         if self.lora_rank and not self.fused:  # the activation's temporaries, for one run of rows
             in_layer += 3 * min(tokens * shape.mlp, sizes.CPU_RUN) * width
         logits = rows * shape.vocabulary * (width if self.fused or width == 4 else width + 4)
@@ -98,11 +132,13 @@ class MemoryModel:
         if not self.lora_rank:  # the head's gradient, and its fp32 copy for the other ranks
             in_head += shape.head_parameters * (width + (4 if width == 2 else 0))
             in_layer += shape.head_parameters * width * shape.tied
-        return tokens * kept + max(in_layer, in_head)
+        return kept - spared + max(in_layer, in_head)
 
-    def peak(self, tokens: float, recomputed: int = 0, rows: float | None = None, trunk: int | None = None) -> float:
+    def peak(self, tokens: float, recomputed: int = 0, beside: float = 0, **known: Any) -> float:
+        """`beside` is what else the step keeps, and `known` the further arguments of `activations`."""
         in_update = 4 * min(self.trainable / self.ranks, SUB_GROUP) if self.offload == "none" else 0
-        return self.weights() + self.optimizer() + max(self.activations(tokens, recomputed, rows, trunk), in_update)
+        in_pass = self.activations(tokens, recomputed, **known) + beside
+        return self.weights() + self.optimizer() + max(in_pass, in_update)
 
     def capacity(self, memory: float, recomputed: int) -> int:
         """The most tokens that a micro-batch can have, on a device with `memory` free before anything is loaded."""
@@ -110,17 +146,6 @@ class MemoryModel:
         per_token = (self.peak(LARGEST_MICRO_BATCH, recomputed) - fixed) / LARGEST_MICRO_BATCH
         room = USABLE_SHARE * memory - fixed - HEAD_SCRATCH
         return int(min(max(0, room / per_token), LARGEST_MICRO_BATCH))
-
-    def token_budget(self, memory: float, instruction: int, recompute: bool | Literal["auto"] = "auto") -> int:
-        """`tokens_per_micro_batch: auto`.
-
-        Each further micro-batch repeats the instruction, and recomputing adds half to the work. The first is the
-        cheaper when a micro-batch can be three times as long as the instruction.
-        """
-        plain = self.capacity(memory, 0)
-        if recompute is False or (recompute == "auto" and plain >= max(3 * instruction, 2048)):
-            return max(1, plain)
-        return max(1, self.capacity(memory, self.shape.layers))
 
     def recomputed_layers(self, memory: float, tokens: int, recompute: bool | Literal["auto"] = "auto") -> int:
         """With `auto`, as few as let the micro-batch fit."""

@@ -7,7 +7,6 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from pvminer_fast.models.attention_arguments import check_arguments
-from pvminer_kernels import TreeLayout, tree_attention
 
 NAME = "prefix_tree"
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]  # of the layer, [tokens, heads, size] thrice, the scale
@@ -39,12 +38,3 @@ def run_decoder(decoder: Any, inputs: Tensor, attend: Attend) -> Tensor:
     return decoder(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend).last_hidden_state.squeeze(
         0
     )
-
-
-def decode_tree(decoder: Any, inputs: Tensor, layout: TreeLayout, **kernels: Any) -> Tensor:
-    """`kernels` go to `tree_attention`."""
-
-    def attend(_: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        return tree_attention(query, key, value, layout, scale, **kernels)
-
-    return run_decoder(decoder, inputs, attend)

@@ -17,9 +17,9 @@ from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.near_copies import families
 from pvminer_fast.annotations.triples import NO_SUB_CODE, Triple, parse_output
 from pvminer_fast.batching.dataset import prepare_examples, training_tokenizer
-from pvminer_fast.batching.steps import token_saving
 from pvminer_fast.batching.tokens import TokenizedExample
 from pvminer_fast.config import Config
+from pvminer_fast.costs.saving import ample_arranger, token_saving
 from pvminer_fast.files.records import Record
 
 # Accents, symbols, typographic marks and emoji in UTF-8 as Windows-1252 shows them, and the mark of a lost character.
@@ -63,7 +63,7 @@ def check(config: Config, ranks: int = 1) -> Findings:
     tokenizer = training_tokenizer(config, files["train"])
     examples = {name: prepare_examples(files[name], config, tokenizer, str(path)) for name, path in paths.items()}
     splits = {name: _describe(messages[name], examples[name], codebook) for name in paths}
-    saving = token_saving(examples["train"], config, ranks)
+    saving = token_saving(examples["train"], config, ample_arranger(config, tokenizer.source, ranks))
     is_chat = "train" not in annotated and not any(message.triples for message in messages["train"])
     return Findings(
         splits=splits,

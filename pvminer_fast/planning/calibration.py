@@ -1,6 +1,5 @@
 """Fitting the speed model to benchmark results."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,13 +7,14 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
+from pvminer_fast.costs.hardware import Cluster, known_gpu
+from pvminer_fast.costs.speed import Load, Speed
+from pvminer_fast.costs.traffic import Exchange
+from pvminer_fast.costs.work import Work
 from pvminer_fast.errors import UserError
 from pvminer_fast.models.memory import MemoryModel
 from pvminer_fast.models.shapes import ModelShape
-from pvminer_fast.planning.hardware import GPUS, Cluster, Gpu
 from pvminer_fast.planning.results import Basis, Result, latest, read_results
-from pvminer_fast.planning.speed import Load, Speed
-from pvminer_fast.planning.work import Work
 
 SHIPPED = Path(__file__).with_name("calibration.jsonl")
 _OUR_KERNELS = ("default", "dpo", "recompute", "no-recompute", "all-weights")
@@ -32,16 +32,12 @@ def usable_rows(rows: Sequence[Result]) -> list[Result]:
     return [row for row in steps if row.settings["variant"] in _OUR_KERNELS and row.values["peak_bytes"]]
 
 
-def _known_gpu(row: Result) -> Gpu | None:
-    """By whole words, as a GH200 is no H200. Nor is an H200 NVL, which has a data sheet of its own."""
-    return next((gpu for gpu in GPUS.values() if re.search(rf"\b{gpu.device}\b(?! NVL| PCIe)", row.device)), None)
-
-
 def _case(row: Result, cluster: Cluster) -> tuple[Load, Cluster]:
     """A device that the table does not know is taken to be the cluster's."""
-    gpu = _known_gpu(row) or cluster.gpu
+    gpu = known_gpu(row.device) or cluster.gpu
     model, values = memory_model_of(row), row.values
     load = Load(model, Work(**values["work"]) / model.ranks, values["micro_batches"], values["recomputed_layers"])
+    load = replace(load, exchange=Exchange(**values.get("exchange", {})))
     return load, replace(cluster, gpu=gpu, gpus=row.ranks)
 
 
@@ -73,7 +69,7 @@ class Calibration:
 
     def basis(self, cluster: Cluster) -> Basis:
         """Extrapolated only from results on the same GPU and as many of them."""
-        same = any(row.ranks == cluster.gpus and _known_gpu(row) == cluster.gpu for row in self.rows)
+        same = any(row.ranks == cluster.gpus and known_gpu(row.device) == cluster.gpu for row in self.rows)
         return "extrapolated" if same else "projected"
 
     def describe(self) -> str:
@@ -82,7 +78,9 @@ class Calibration:
         hardware = ", ".join(dict.fromkeys(f"{row.ranks} x {row.device}" for row in self.rows))
         links = "" if any(row.ranks > 1 for row in self.rows) else " Communication comes from data sheets."
         unknown = (
-            "" if all(map(_known_gpu, self.rows)) else " A GPU that `plan` does not know counts as the planned one."
+            ""
+            if all(known_gpu(row.device) for row in self.rows)
+            else " A GPU that `plan` does not know counts as the planned one."
         )
         return f"Speed is calibrated by {self.source}: {len(self.rows)} timed cases on {hardware}.{unknown}{links}"
 

@@ -1,25 +1,29 @@
 """Memory and time of a job on one cluster, from the trainer's own micro-batches of a sample of its examples."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from statistics import fmean
 
 import numpy as np
 
+from pvminer_fast.batching.edges import Edges
 from pvminer_fast.batching.micro_batch import build_micro_batch
-from pvminer_fast.batching.steps import Examples, distribute, pairwise_tokens, step_count, tree_size
+from pvminer_fast.batching.spread import Spread
+from pvminer_fast.batching.steps import Examples, pairwise_tokens, step_count, tree_size
 from pvminer_fast.config import ObjectiveConfig
+from pvminer_fast.costs.arranging import Arranger
+from pvminer_fast.costs.footprint import Footprint
+from pvminer_fast.costs.hardware import GIB, Cluster
+from pvminer_fast.costs.speed import Load, Speed
+from pvminer_fast.costs.traffic import Exchange, step_traffic
+from pvminer_fast.costs.work import Work
 from pvminer_fast.models.memory import SAMPLING_SHARE, USABLE_SHARE, MemoryModel
-from pvminer_fast.planning.hardware import GIB, Cluster
 from pvminer_fast.planning.inputs import Job
 from pvminer_fast.planning.samples import sampling_passes
-from pvminer_fast.planning.speed import Load, Speed
-from pvminer_fast.planning.traffic import step_traffic
-from pvminer_fast.planning.work import Work
 
 RUNTIME_GIB = 1.5  # assumed: what CUDA and NCCL take for themselves
-_SAMPLED, _MOST_SAMPLED = 32, 128  # examples; a larger share of a step is scaled up from this many
+_SAMPLED = 64  # examples, or one step if that is more
 _DRAWS = 200
 
 
@@ -34,6 +38,8 @@ class Estimate:
     usable_memory_gib: float
     memory_gib: dict[str, float]
     sharded: bool
+    gather_gpus: int  # that sharded weights are gathered from
+    instruction_gpus: int  # that split the instruction; 0 where each micro-batch computes it again
     examples_per_step: int
     micro_batches: float
     recomputed_layers: int
@@ -42,6 +48,8 @@ class Estimate:
     token_saving: float
     traffic_gb_per_step: float
     communication_share: float
+    host_share: float
+    bound: str  # the largest part of a step's time: `gpu`, `host` or `communication`
     step_seconds: float
     steps: int
     pairs_per_second: float
@@ -49,34 +57,44 @@ class Estimate:
     gpu_hours: float
 
 
-def _work(group: Examples, objective: ObjectiveConfig) -> Work:
-    return Work.of_tree(build_micro_batch(group, objective).edges)
-
-
 @lru_cache(maxsize=8)
 def _sizes(job: Job) -> np.ndarray:
     return np.array([tree_size(example) for example in job.examples])
 
 
-@lru_cache(maxsize=256)
-def _sample(job: Job, size: int, budget: int) -> tuple[Examples, list[Work], int]:
-    """A few of one rank's steps of `size` examples: those examples, each micro-batch's work, and how many steps."""
-    steps, shortest_first = max(1, _SAMPLED // size), np.argsort(_sizes(job), kind="stable")
-    evenly = (np.random.default_rng(job.config.seed).permutation(steps * size) + 0.5) / (steps * size)
+def _typical_steps(job: Job, size: int) -> list[Examples]:
+    """A few steps, whose examples' lengths together are spread like those of all."""
+    count = size * max(1, min(_SAMPLED, len(job.examples)) // size)
+    evenly = (np.random.default_rng(job.config.seed).permutation(count) + 0.5) / count
+    shortest_first = np.argsort(_sizes(job), kind="stable")
     drawn = [job.examples[index] for index in shortest_first[(evenly * len(job.examples)).astype(int)]]
-    groups = [group for at in range(0, len(drawn), size) for [group] in distribute(drawn[at : at + size], 1, budget)]
-    return drawn, [_work(group, job.config.objective) for group in groups], steps
+    return [drawn[at : at + size] for at in range(0, count, size)]
 
 
-@lru_cache(maxsize=256)
-def _heavy(job: Job, size: int, budget: int) -> list[Work]:
-    """The largest micro-batch of the longest of many random steps, and the longest example alone."""
+def _heavy_step(job: Job, size: int) -> Examples:
+    """The longest of many random steps that have the longest example."""
     sizes, random = _sizes(job), np.random.default_rng(job.config.seed)
-    longest = max(
-        (random.choice(len(sizes), size, replace=False) for _ in range(_DRAWS)), key=lambda at: sizes[at].sum()
+    longest, *others = np.argsort(-sizes, kind="stable")
+    draws = (random.choice(others, size - 1, replace=False).astype(int) for _ in range(_DRAWS))
+    return [job.examples[index] for index in (longest, *max(draws, key=lambda at: sizes[at].sum()))]
+
+
+def _busiest(spread: Spread, objective: ObjectiveConfig) -> list[Edges]:
+    """Each pass lasts as long as that of its busiest rank."""
+    return [
+        build_micro_batch(spread.groups[place][rank], objective, part=spread.part(place, rank)).edges
+        for place, rank in enumerate(spread.loads.argmax(1).tolist())
+    ]
+
+
+def _load(arranger: Arranger, steps: Sequence[Sequence[Edges]], exchange: Exchange, parts: float) -> Load:
+    """The mean of these steps, which are so many `parts` of a real one."""
+    passes = [edges for step in steps for edges in step]
+    total = sum(map(Work.of_tree, passes), Work())
+    recomputed = sum(
+        len(edges.nodes) * arranger.recomputed_layers(edges.at_once, len(edges.shared), edges.holds) for edges in passes
     )
-    [group], *_ = distribute([job.examples[index] for index in longest.tolist()], 1, budget)
-    return [_work(examples, job.config.objective) for examples in (group, [job.examples[int(sizes.argmax())]])]
+    return Load(arranger.model, total / parts, len(passes) / parts, recomputed / total.tokens, exchange)
 
 
 def _pairs(examples: Examples) -> int:
@@ -84,12 +102,12 @@ def _pairs(examples: Examples) -> int:
     return sum(len(example.advantages) or max(1, len(example.answers) - 1) for example in examples)
 
 
-def _worst(model: MemoryModel, job: Job, free: float, batches: Sequence[Work]) -> tuple[float, int]:
+def _worst(arranger: Arranger, steps: Sequence[Sequence[Edges]]) -> tuple[float, int]:
     """The highest peak among the micro-batches, and the layers that it recomputes."""
     peaks = []
-    for batch in batches:
-        recomputed = model.recomputed_layers(free, int(batch.tokens), job.config.training.recompute)
-        peaks.append((model.peak(batch.tokens, recomputed, batch.rows), recomputed))
+    for one in (footprint for step in steps for footprint in Footprint.of(step)):
+        recomputed = arranger.recomputed_layers(int(one.tokens), one.shared, one.held)
+        peaks.append((one.peak(arranger.model, recomputed), recomputed))
     return max(peaks)
 
 
@@ -101,32 +119,28 @@ def memory_model(job: Job, gpus: int) -> MemoryModel:
 
 
 def estimate(job: Job, cluster: Cluster, speed: Speed) -> Estimate:
-    training = job.with_step(job.examples_per_step(cluster.gpus)).config.training
-    free = (cluster.gpu.memory_gib - RUNTIME_GIB) * GIB
-    model = memory_model(job, cluster.gpus).placed(job.config, free)
-    sampled = job.config.objective.uses_samples
+    training, objective = job.with_step(job.examples_per_step(cluster.gpus)).config.training, job.config.objective
+    free, per_node = (cluster.gpu.memory_gib - RUNTIME_GIB) * GIB, cluster.gpus // cluster.nodes
+    model, sampled = memory_model(job, cluster.gpus).placed(job.config, free, per_node), objective.uses_samples
     free *= 1 - SAMPLING_SHARE * sampled
-    instruction = max(len(example.instruction) for example in job.examples)
-    budget = training.tokens_per_micro_batch
-    budget = model.token_budget(free, instruction, training.recompute) if budget == "auto" else budget
+    arranger = Arranger(training, model, free, cluster.gpu, per_node)
 
-    # A step lasts as long as its busiest rank's part.
     per_step = min(training.examples_per_step, job.example_count)
-    own = math.ceil(per_step / cluster.gpus)
-    size = min(own, _MOST_SAMPLED, len(job.examples))
-    drawn, batches, sampled_steps = _sample(job, size, budget)
-    total, parts = sum(batches, Work()), sampled_steps * size / own
-    recomputed = sum(b.tokens * model.recomputed_layers(free, int(b.tokens), training.recompute) for b in batches)
-    load = Load(model, total / parts, len(batches) / parts, recomputed / total.tokens)
+    size = min(per_step, len(job.examples))
+    typical = _typical_steps(job, size)
+    drawn, spreads = [example for step in typical for example in step], list(map(arranger, typical))
+    passes, exchange = [_busiest(spread, objective) for spread in spreads], Exchange.of(spreads[0])
+    load = _load(arranger, passes, exchange, len(drawn) / per_step)
 
     time, steps = speed.step(load, cluster), step_count(job.example_count, training)
     if sampled:
-        time = time._replace(compute=time.compute + speed.sampling(load, cluster, sampling_passes(drawn)))
+        time = time._replace(gpu=time.gpu + speed.sampling(load, cluster, sampling_passes(drawn)))
     scored_steps = min(steps, job.example_count / per_step) * job.config.objective.uses_reference
     hours = (steps * time.total + scored_steps * speed.reference(load, cluster).total) / 3600
-    peak, recomputed_at_peak = _worst(model, job, free, batches + _heavy(job, size, budget))
+    peak, recomputed_at_peak = _worst(arranger, [*passes, _busiest(arranger(_heavy_step(job, size)), objective)])
     memory = {"weights": model.weights(), "optimizer": model.optimizer()}
-    traffic = step_traffic(model, load.micro_batches)
+    sharing, instruction = spreads[0].sharing, max(len(example.instruction) for example in job.examples)
+    instruction_tokens = instruction / sharing.team if sharing else instruction * load.passes
     return Estimate(
         gpus=cluster.gpus,
         nodes=cluster.nodes,
@@ -135,14 +149,18 @@ def estimate(job: Job, cluster: Cluster, speed: Speed) -> Estimate:
         usable_memory_gib=USABLE_SHARE * free / GIB,
         memory_gib={name: part / GIB for name, part in (memory | {"activations": peak - sum(memory.values())}).items()},
         sharded=model.shard_weights,
+        gather_gpus=(model.gather_ranks or cluster.gpus) if model.shard_weights else 0,
+        instruction_gpus=sharing.team if sharing else 0,
         examples_per_step=training.examples_per_step,
-        micro_batches=load.micro_batches,
+        micro_batches=load.passes - fmean(spread.held for spread in spreads),
         recomputed_layers=recomputed_at_peak,
         tokens_per_step=load.work.tokens,
-        instruction_share=min(1, instruction * len(batches) / total.tokens),
-        token_saving=pairwise_tokens(drawn) / total.tokens,
-        traffic_gb_per_step=(traffic.gathered + traffic.reduced) / 1e9,
+        instruction_share=min(1, instruction_tokens / load.work.tokens),
+        token_saving=pairwise_tokens(drawn) * per_step / len(drawn) / (load.work.tokens * cluster.gpus),
+        traffic_gb_per_step=step_traffic(model, load.passes, exchange).received / 1e9,
         communication_share=time.communication / time.total,
+        host_share=time.host / time.total,
+        bound=time.bound,
         step_seconds=time.total,
         steps=steps,
         pairs_per_second=per_step * _pairs(drawn) / len(drawn) / time.total,

@@ -4,8 +4,8 @@ import math
 
 from pvminer_fast.config import Config
 from pvminer_fast.config.zero import zero_settings
+from pvminer_fast.costs.hardware import GIB
 from pvminer_fast.models.memory import SUB_GROUP, MemoryModel
-from pvminer_fast.planning.hardware import GIB
 
 PROCESS_GIB = 16  # assumed, for each rank: the libraries, CUDA and NCCL, and the examples
 CHECKPOINT_BYTES = 12  # of a trained parameter: its fp32 weight and Adam's two moments

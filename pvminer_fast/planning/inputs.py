@@ -5,19 +5,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pvminer_fast.annotations.examples import holds_pairs, read_examples
+from pvminer_fast.annotations.tables import read_rows, resolve
 from pvminer_fast.batching.steps import Examples
 from pvminer_fast.batching.tokens import TokenizedExample
 from pvminer_fast.config import Config, load_config
+from pvminer_fast.costs.hardware import look_up
 from pvminer_fast.errors import UserError
 from pvminer_fast.models.peft_files import rank_and_alpha
 from pvminer_fast.models.shapes import HUB_NAMES, MODELS, ModelShape
 from pvminer_fast.models.source import ModelSource, read_json
 from pvminer_fast.models.support import check_settings, check_supported
-from pvminer_fast.planning.hardware import look_up
 from pvminer_fast.planning.samples import with_samples
 from pvminer_fast.planning.workloads import WORKLOADS, make_examples
 
-SAMPLE = 128  # examples that stand for a workload
+SAMPLE = 512  # examples that stand for a workload, unless a step has more
+MOST_GPUS = 64
 _DEFAULTS = Path(__file__).with_name("defaults.yaml")
 _NAMES = {hub_name.lower(): name for name, hub_name in HUB_NAMES.items()} | {name: name for name in MODELS}
 
@@ -30,6 +33,7 @@ class Job:
     examples: Examples
     example_count: int  # `examples` may be a sample of these
     data: str  # where they come from, in words
+    whole_method: bool  # whether `run` can start from that data, as from annotated messages
     examples_per_gpu: int | None = None  # if given, the step grows with the GPUs
 
     def examples_per_step(self, gpus: int) -> int:
@@ -75,18 +79,21 @@ def describe_job(
     config = config.model_copy(update={"model": name})
     rank, _ = rank_and_alpha(config.lora, adapter_config) or (None, None)
     if workload:
-        examples = make_examples(look_up(WORKLOADS, workload, "--workload"), shape.vocabulary, SAMPLE)
+        generated, step = look_up(WORKLOADS, workload, "--workload"), config.training.examples_per_step
+        count = min(example_count, max(SAMPLE, MOST_GPUS * examples_per_gpu if examples_per_gpu else step))
+        examples, whole_method = make_examples(generated, shape.vocabulary, count), generated.triples
         data = f"the `{workload}` workload"
     else:
         examples, data = _read_examples(config), str(config.data.train)
-        example_count = len(examples)
+        example_count, whole_method = len(examples), True
+    if resolve(config.data.train).is_file():
+        whole_method = not holds_pairs(next(read_rows(config.data.train)))
     if config.objective.uses_samples:
         examples = [with_samples(example, config.objective.samples) for example in examples]
-    return Job(config, shape, rank, examples, example_count, data, examples_per_gpu)
+    return Job(config, shape, rank, examples, example_count, data, whole_method, examples_per_gpu)
 
 
 def _read_examples(config: Config) -> list[TokenizedExample]:
-    from pvminer_fast.annotations.examples import read_examples
     from pvminer_fast.batching.dataset import prepare_examples, training_tokenizer
 
     file = read_examples(config.data.train, config)

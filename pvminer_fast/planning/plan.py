@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from pvminer_fast.costs.hardware import Cluster
 from pvminer_fast.planning.calibration import Calibration
 from pvminer_fast.planning.estimate import Estimate, estimate
-from pvminer_fast.planning.hardware import Cluster
-from pvminer_fast.planning.inputs import Job
+from pvminer_fast.planning.inputs import MOST_GPUS, Job
+from pvminer_fast.planning.method import Method, plan_method
 
-GPU_COUNTS = (1, 2, 4, 8, 16, 32, 64)
+GPU_COUNTS = tuple(2**power for power in range(MOST_GPUS.bit_length()))
 WORTHWHILE = 1.5  # the speed-up under which twice the GPUs are said not to help
-_SPEED_KEYS = ("step_seconds", "pairs_per_second", "hours", "gpu_hours", "communication_share")
+_SPEED_KEYS = ("step_seconds", "pairs_per_second", "hours", "gpu_hours", "communication_share", "host_share", "bound")
 
 
 def _as_json(one: Estimate) -> dict[str, Any]:
@@ -26,6 +27,7 @@ class Plan:
     asked: Estimate
     scaling: list[Estimate]
     doubled: Estimate  # twice the GPUs on the same step
+    method: Method | None  # None for ready-made pairs, or where the job does not fit
 
     @property
     def smallest(self) -> Estimate | None:
@@ -42,6 +44,8 @@ class Plan:
             yield f"It does not fit on {self.scaling[-1].gpus} of these GPUs. Try {remedy}, or a larger GPU."
         if asked.fits:
             yield self._on_more_gpus()
+        if self.method and not self.method.fits:
+            yield f"`run` would not fit, in SFT or in prediction, which needs {self.method.prediction_gpus} GPU(s) of a node."
         if training.offload != "none" or training.kernels == "torch":
             yield "The times leave out the cost of `training.offload` and of `training.kernels: torch`."
         yield self.calibration.describe()
@@ -52,12 +56,17 @@ class Plan:
         figure = f"{doubled.gpus} GPUs would be {gain:.1f}x as fast at {asked.examples_per_step} examples a step"
         if gain >= WORTHWHILE:
             return f"{figure}."
-        if doubled.gpus > asked.examples_per_step:
+        if doubled.gpus > asked.examples_per_step and not doubled.instruction_gpus:
             reason = "some would have no example"
-        elif doubled.communication_share > max(0.25, doubled.instruction_share * (1 - doubled.communication_share)):
+        elif doubled.communication_share > max(0.25, doubled.host_share):
             reason = f"{doubled.communication_share:.0%} of a step would be communication"
-        elif doubled.instruction_share > 0.25:
-            reason = f"each computes the instruction itself, {doubled.instruction_share:.0%} of its tokens"
+        elif doubled.host_share > 0.25:
+            reason = f"each would wait for Python for {doubled.host_share:.0%} of a step"
+        elif doubled.instruction_share > 0.25 and doubled.instruction_gpus < doubled.gpus:
+            who = "node" if doubled.instruction_gpus > 1 else "GPU"
+            reason = f"each {who} computes the instruction itself, {doubled.instruction_share:.0%} of its tokens"
+        elif doubled.gpus > asked.examples_per_step:
+            reason = "the longest example would set the pace"
         else:
             reason = "each would have too little to do"
         return f"More GPUs will not help much unless the step grows too: {figure}, as {reason}."
@@ -71,6 +80,7 @@ class Plan:
             "examples": self.job.example_count,
             "basis": self.calibration.basis(self.cluster),
             **_as_json(self.asked),
+            "method": self.method and asdict(self.method) | {"hours": self.method.hours},
             "smallest_gpus": self.smallest and self.smallest.gpus,
             "scaling": [_as_json(one) for one in self.scaling],
             "advice": list(self.advice()),
@@ -84,4 +94,5 @@ def make_plan(job: Job, cluster: Cluster, calibration: Calibration) -> Plan:
     doubled = estimate(
         job.with_step(asked.examples_per_step), replace(cluster, gpus=2 * cluster.gpus), calibration.speed
     )
-    return Plan(job, cluster, calibration, asked, scaling, doubled)
+    method = plan_method(job, cluster, calibration.speed, asked) if job.whole_method and asked.fits else None
+    return Plan(job, cluster, calibration, asked, scaling, doubled, method)

@@ -1,6 +1,6 @@
 """Every name of DeepSpeed's that is not in its documented interface. A test fails when one of them changes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,6 +49,31 @@ def spare_the_host_a_wait(engine: Any) -> None:
     stream = engine.optimizer.reduce_and_partition_stream  # None on a CPU
     if stream is not None and not engine.optimizer.offload_optimizer:
         stream.synchronize = lambda: get_accelerator().current_stream().wait_stream(stream)
+
+
+def suspend_pass(engine: Any) -> Callable[[], None]:
+    """After a forward pass, note where ZeRO-3 stands. The result takes it back there, for that pass's backward.
+
+    Each forward resets the counts that tell it when to release a layer's weights, and its place in the order by
+    which it fetches them ahead. Without this, the backward would gather the whole model and wait for each layer.
+    """
+    coordinator, prefix = engine.optimizer.parameter_offload.get_param_coordinator(), "_PartitionedParameterCoordinator"
+    counts = {
+        module: module.ds_grads_remaining for module in engine.module.modules() if "ds_grads_remaining" in vars(module)
+    }
+    place = getattr(coordinator, f"{prefix}__step_id")
+
+    def resume() -> None:
+        for module, count in counts.items():
+            module.ds_grads_remaining = count
+        if not coordinator.is_invalid_trace():
+            coordinator.reset_step()
+            setattr(coordinator, f"{prefix}__step_id", place)
+            queue = getattr(coordinator, f"{prefix}__param_queue")
+            while queue and queue[0].step_id_last_used_at < place:
+                queue.popleft()
+
+    return resume
 
 
 def forget_hpz_group() -> None:

@@ -1,6 +1,8 @@
 """The DeepSpeed ZeRO-3 engine: its config, and access to the fp32 state that it shards."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
@@ -34,6 +36,8 @@ def deepspeed_config(setup: Setup) -> dict[str, Any]:
         "stage3_max_reuse_distance": 0,
         "stage3_param_persistence_threshold": 0 if setup.shards_weights else _EVERYTHING,
     }
+    if setup.memory_model.gather_ranks:
+        zero_settings["zero_hpz_partition_size"] = setup.memory_model.gather_ranks
     on_host = {"device": "cpu", "pin_memory": setup.device.type == "cuda"}
     if training.offload != "none":
         zero_settings["offload_optimizer"] = on_host
@@ -78,6 +82,14 @@ class Engine:
     def backward(self, loss: Tensor) -> None:
         """Add to the step's gradient, which is the sum over micro-batches and ranks."""
         self.deepspeed.backward(loss * ranks.count(), scale_wrt_gas=False)  # DeepSpeed averages the ranks
+
+    @contextmanager
+    def backward_afterwards(self, loss: Tensor) -> Iterator[None]:
+        """`backward` for the forward pass just made, once those inside the block have had theirs."""
+        resume = private.suspend_pass(self.deepspeed)
+        yield
+        resume()
+        self.backward(loss)
 
     def update(self, learning_rate: float) -> float:
         """Return the gradient's norm before clipping. If that is not finite, no rank has changed a weight."""

@@ -1,47 +1,45 @@
 """The decoder's forward and backward passes as CUDA graphs, for micro-batches that Python cannot launch fast enough.
 
 A graph has fixed shapes, so trees are padded to one of a few sizes. The first tree of a size runs in the ordinary way,
-the second is recorded, and later ones are copied into the recording's inputs and replayed.
+the second is recorded, and later ones are copied into the recording's inputs and replayed. Where ranks share the
+instruction, the recording is in pieces, with their exchange of keys and values between them.
 """
 
+import logging
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from pvminer_fast.batching.tree import PrefixTree
-from pvminer_fast.models.graphs import GraphPool, padded_size
+from pvminer_fast.batching.edges import Edges
+from pvminer_fast.batching.hidden import TreeArrays, TreePass
+from pvminer_fast.costs.speed import host_bound
+from pvminer_fast.models.graphs import GraphPool, Recording, probe_pauses
+from pvminer_fast.models.kernel_choice import run_check
 from pvminer_fast.models.memory import USABLE_SHARE
+from pvminer_fast.training import ranks
 from pvminer_fast.training.job_setup import Setup
-from pvminer_kernels import TreeLayout
-from pvminer_kernels.backend import send
+from pvminer_fast.training.shared_keys import SharedKeys
 
-HOST_BOUND = 8e11  # tokens x a layer's weights, below which a Hopper GPU ends a layer before Python has launched it
-Decoder = Callable[[Tensor, Tensor, TreeLayout], Tensor]  # of the adapter, tokens and positions, and the layout
-
-
-def padded(tree: PrefixTree) -> tuple[np.ndarray, Tensor]:
-    """Tokens and positions, and `subtree_end`, at one of a few sizes. Each padding token sees only itself."""
-    size = len(tree.tokens)
-    padding = padded_size(size, 64, 16) - size
-    subtree_end = np.concatenate([tree.subtree_end, np.arange(size, size + padding) + 1])
-    return np.pad([tree.tokens, tree.positions], [(0, 0), (0, padding)]), torch.from_numpy(subtree_end)
+log = logging.getLogger(__name__)
+Decoder = Callable[[Tensor, TreePass, SharedKeys | None], Tensor]  # the first is the adapter
 
 
 class _Size:
     """The inputs, graphs and outputs of one size."""
 
-    def __init__(self, inputs: Tensor, layout: TreeLayout) -> None:
-        self.inputs, self.layout = inputs, layout
-        self.graphs: list[torch.cuda.CUDAGraph] = []
-        self.adapter = self.hidden = self.upstream = self.gradient = inputs.new_empty(0)
+    def __init__(self, tree: TreePass, team: int) -> None:
+        self.tree, self.team = tree, team
+        self.graphs: list[Recording] = []
+        self.adapter = self.hidden = self.upstream = self.gradient = torch.empty(0)
 
 
 class DecoderGraphs:
     """The sizes share one pool of memory, so a micro-batch's backward must end before the next forward starts.
+    A step with a held pass therefore runs in the ordinary way.
 
     The pool comes on top of what an ordinary pass takes. A size is recorded only while there is room for both, and
     the graphs are given up for good if a larger micro-batch, of training or validation, needs their memory.
@@ -51,30 +49,28 @@ class DecoderGraphs:
         self._decoder, self._memory = decoder, setup.memory_model
         self._room = USABLE_SHARE * setup.free_memory - self._memory.peak(0)
         self._held = 0
-        self._sizes: dict[int, _Size] = {}
+        self._sizes: dict[tuple[int, ...], _Size] = {}
         self._pool = GraphPool()
         self._adapter: Tensor | None = None
 
-    def __call__(self, adapter: Tensor, tree: PrefixTree) -> Tensor | None:
+    def __call__(self, adapter: Tensor, edges: Edges) -> Tensor | None:
         """The decoder's output, or None if this tree is better run in the ordinary way."""
-        arrays, subtree_end = padded(tree)
-        tokens = len(subtree_end)
+        arrays, part, shape = TreeArrays.of(edges).padded(), edges.part, self._memory.shape
+        tokens, team, held = len(arrays.tokens), part.team if part else 0, edges.holds
         training = torch.is_grad_enabled()  # a pass without gradients keeps less than one that recomputes every layer
-        needed = self._memory.activations(tokens, 0 if training else self._memory.shape.layers)
+        needed = self._memory.activations(max(tokens, edges.at_once), 0 if training else shape.layers)
+        needed += self._memory.shared_keys(len(edges.shared), held)
         if self._held and self._held + needed > self._room:
             self._sizes, self._held, self._room = {}, 0, 0
-        if not training:
+        if not training or held or (part and not self._can_pause):
             return None
-        size = self._sizes.get(tokens)
-        host_bound = tokens * self._memory.shape.layer_parameters < HOST_BOUND
-        if not (size and size.graphs) and not (host_bound and self._held + 2 * needed <= self._room):
+        size = self._sizes.get(key := (team, *arrays.sizes))
+        if not (size and size.graphs) and not (host_bound(shape, tokens) and self._held + 2 * needed <= self._room):
             return None
-        inputs = send(arrays, adapter.device)
         if size is None:
-            size = self._sizes[tokens] = _Size(inputs, TreeLayout(subtree_end, adapter.device))
-            return self._decoder(adapter, size.inputs, size.layout)
-        size.inputs.copy_(inputs)
-        size.layout.overwrite(subtree_end)
+            size = self._sizes[key] = _Size(TreePass(arrays, adapter.device), team)
+            return self._decode(adapter, size)
+        size.tree.overwrite(arrays)
         if not size.graphs:
             if torch.cuda.mem_get_info()[0] < 1.5 * needed:
                 torch.cuda.empty_cache()  # the allocator cannot do so while recording
@@ -83,10 +79,21 @@ class DecoderGraphs:
             self._held += torch.cuda.memory_reserved() - before
         return _Replay.apply(adapter, size)
 
+    def _decode(self, adapter: Tensor, size: _Size) -> Tensor:
+        keys = SharedKeys(ranks.team(size.team), self._pool.outside) if size.team else None
+        return self._decoder(adapter, size.tree, keys)
+
+    @cached_property
+    def _can_pause(self) -> bool:
+        passed, seen = run_check(probe_pauses)
+        if not passed:
+            log.warning("Steps that share the instruction between GPUs will not run from CUDA graphs: %s", seen)
+        return passed
+
     def _record(self, size: _Size, adapter: Tensor) -> None:
         self._adapter = size.adapter = torch.empty_like(adapter) if self._adapter is None else self._adapter
         leaf = size.adapter.detach().requires_grad_()
-        forward, hidden = self._pool.record(lambda: self._decoder(leaf, size.inputs, size.layout))
+        forward, hidden = self._pool.record(lambda: self._decode(leaf, size))
         size.hidden, size.upstream = hidden.detach(), torch.empty_like(hidden)
         backward, size.gradient = self._pool.record(lambda: torch.autograd.grad(hidden, leaf, size.upstream)[0])
         size.graphs = [forward, backward]

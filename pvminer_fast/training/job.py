@@ -12,9 +12,11 @@ from tqdm import tqdm
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.prompt_record import PromptRecord
 from pvminer_fast.batching.judge import Judge
-from pvminer_fast.batching.steps import Examples, steps_per_epoch, token_saving
+from pvminer_fast.batching.spread import Spread
+from pvminer_fast.batching.steps import Examples, step_examples, steps_per_epoch
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.config import Config
+from pvminer_fast.costs.saving import token_saving
 from pvminer_fast.errors import Stopped, UserError
 from pvminer_fast.files.digests import remembered_digests
 from pvminer_fast.files.memo import once
@@ -79,11 +81,11 @@ def run_job(
         make_trainer = trainer_for(setup, tokenizer, examples, validation)
         with _out_of_memory("Loading the model", _LESS_MEMORY):
             trainer = make_trainer(load_model(source, setup), examples, validation, adapter)
-        remedies = (
-            f"`training.tokens_per_micro_batch` below {trainer.budget}, `training.recompute=true`, {_LESS_MEMORY}"
-        )
+        first = setup.arranger(next(step_examples(examples, config)))
+        remedies = f"`training.tokens_per_micro_batch` below {first.at_once.max()}, `training.recompute=true`, "
+        remedies += "`training.share_instruction=false`, " * first.held + _LESS_MEMORY
         with closing(trainer.engine), _out_of_memory("Training", remedies):
-            _describe(trainer, precision)
+            _describe(trainer, precision, first)
             cache = ReferenceCache(shared or output.path / "reference", fingerprint, precision)
             if adapter_in_reference:
                 audit_reference(trainer, cache, output.path)
@@ -143,16 +145,20 @@ def _timed(folder: Path) -> Iterator[Stopwatch]:
                 tell_seconds(folder, watch.read())
 
 
-def _describe(trainer: Trainer, precision: str) -> None:
+def _describe(trainer: Trainer, precision: str, first: Spread) -> None:
     setup = trainer.setup
     weights = "sharded" if setup.shards_weights else "whole on each rank"
+    if setup.memory_model.gather_ranks:
+        weights += f", and gathered within groups of {setup.memory_model.gather_ranks}"
     log.info("%d rank(s) on %s in %s; weights %s.", ranks.count(), setup.device.type, precision, weights)
     log.info("Kernels: %s.", setup.kernels.describe(setup.device))
     log.info(
-        "%d examples, %d steps, up to %d tokens a micro-batch.", len(trainer.examples), trainer.total, trainer.budget
+        "%d examples, %d steps, up to %d tokens a micro-batch.", len(trainer.examples), trainer.total, first.budget
     )
+    if first.sharing:
+        log.info("The instruction is computed once a step, split over %d rank(s).", first.sharing.team)
     if not trainer.config.objective.uses_samples:  # whose tokens are not known beforehand
-        saving = token_saving(trainer.examples, trainer.config, ranks.count(), trainer.budget)
+        saving = token_saving(trainer.examples, trainer.config, setup.arranger)
         log.info("A step computes %.0f tokens in place of %.0f: %.1fx fewer.", *saving[::-1], saving.ratio)
 
 

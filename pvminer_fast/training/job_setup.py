@@ -2,11 +2,14 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 
 from pvminer_fast.config import Config
+from pvminer_fast.costs.arranging import Arranger
+from pvminer_fast.costs.hardware import OTHER_GPU, Gpu, known_gpu
 from pvminer_fast.models.adapter import AdapterLayout
 from pvminer_fast.models.kernel_choice import Kernels, choose_kernels
 from pvminer_fast.models.memory import MemoryModel
@@ -27,6 +30,8 @@ class Setup:
     adapter: AdapterLayout | None
     memory_model: MemoryModel
     free_memory: float
+    per_node: int
+    gpu: Gpu | None  # the first rank's, so that all arrange a step alike
 
     @classmethod
     def resolve(
@@ -46,7 +51,9 @@ class Setup:
         kernels = kernels or choose_kernels(training.kernels, Probe(device, dtype), shape, rank)
         memory = min(ranks.from_all(free_memory(device) / (1 if device.type == "cuda" else ranks.local_count())))
         model = MemoryModel(shape, rank, ranks.count(), dtype.itemsize, fused=kernels.layers == "triton")
-        return cls(config, device, dtype, kernels, adapter, model.placed(config, memory), memory)
+        per_node, gpu = ranks.per_node(), ranks.from_all(_gpu(device))[0]
+        model = model.placed(config, memory, per_node)
+        return cls(config, device, dtype, kernels, adapter, model, memory, per_node, gpu)
 
     @property
     def shards_weights(self) -> bool:
@@ -57,17 +64,16 @@ class Setup:
         """Frozen weights that stay whole on each rank are kept away from ZeRO-3."""
         return self.shards_weights or self.adapter is None
 
-    def token_budget(self, instruction: int) -> int:
-        training = self.config.training
-        if training.tokens_per_micro_batch != "auto":
-            return training.tokens_per_micro_batch
-        return self.memory_model.token_budget(self.free_memory, instruction, training.recompute)
-
-    def recomputed_layers(self, tokens: int) -> int:
-        return self.memory_model.recomputed_layers(self.free_memory, tokens, self.config.training.recompute)
+    @cached_property
+    def arranger(self) -> Arranger:
+        return Arranger(self.config.training, self.memory_model, self.free_memory, self.gpu, self.per_node)
 
     @property
     def uses_graphs(self) -> bool:
         training = self.config.training
         possible = self.device.type == "cuda" and self.kernels.attention == "triton" and not self.zero_holds_model
         return possible and training.cuda_graphs and training.recompute is not True
+
+
+def _gpu(device: torch.device) -> Gpu | None:
+    return (known_gpu(torch.cuda.get_device_name(device)) or OTHER_GPU) if device.type == "cuda" else None

@@ -3,10 +3,12 @@
 import atexit
 import logging
 import os
+import socket
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from pvminer_fast.errors import UserError
 
 _FROM_SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_STEP_NUM_TASKS"}
 _SET_HERE = (*_FROM_SLURM, "GLOO_SOCKET_IFNAME")
+_PATIENCE = timedelta(hours=1)  # NCCL's 10 minutes can pass while the first rank writes a large model
 _own_group = False  # a group that the caller made is the caller's to close
 
 
@@ -82,7 +85,7 @@ def _join() -> None:
             world_size=int(os.environ["WORLD_SIZE"]),
             # As DeepSpeed does: with one rank, a bound device makes its `new_group` fail on some hosts.
             device_id=device() if backend == "nccl" and store is None else None,
-            timeout=timedelta(hours=1),  # NCCL's 10 minutes can pass while the first rank writes a large model
+            timeout=_PATIENCE,
         )
         _own_group = True
     with without_compiled_ops():
@@ -111,6 +114,26 @@ def local_count() -> int:
     return int(
         next(os.environ[name] for name in ("LOCAL_SIZE", "LOCAL_WORLD_SIZE", "WORLD_SIZE") if name in os.environ)
     )
+
+
+def per_node() -> int:
+    """The ranks of a node, where each has as many with neighbouring numbers; otherwise 1. All ranks must ask."""
+    nodes = from_all((socket.gethostname(), rank() // local_count()))
+    size = nodes.count(nodes[0])
+    regular = all(node == nodes[at - at % size] and nodes.count(node) == size for at, node in enumerate(nodes))
+    return size if regular else 1
+
+
+def team(size: int) -> Any:
+    """The group of this rank and its neighbours, or None for a rank alone. All ranks must ask, the first time."""
+    if size in (1, count()):
+        return None if size == 1 else dist.group.WORLD
+    return _subgroup(size, dist.group.WORLD)
+
+
+@cache
+def _subgroup(size: int, _world: object) -> Any:
+    return dist.new_subgroups(size, timeout=_PATIENCE)[0]
 
 
 def from_all[T](value: T) -> list[T]:

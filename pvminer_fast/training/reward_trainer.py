@@ -12,7 +12,6 @@ from torch import Tensor
 from pvminer_fast.annotations.scores import METRICS
 from pvminer_fast.annotations.tallies import Tallies, f1
 from pvminer_fast.batching.judge import Judge
-from pvminer_fast.batching.micro_batch import build_micro_batch
 from pvminer_fast.batching.steps import Examples
 from pvminer_fast.batching.tokens import Answer, TokenizedExample
 from pvminer_fast.objectives.reward import advantages, rewards
@@ -63,15 +62,12 @@ class RewardTrainer(Trainer):
         self.state = {"totals": totals.tolist()}
         weights = advantages(rewards(tallies, cut_off, totals, self._judge.left_out))
         taught = [one for one in map(_with_samples, step.examples, drawn, weights) if one.answers]
-        # With nothing to learn, a filler gives the optimizer its gradient of 0.
-        batches = [build_micro_batch(group, objective) for group in (self._own_groups(taught) if taught else [[]])]
-        sums = self._backward(batches, cut_off.size)
+        sums, layout = self._backward(self._build(taught), cut_off.size)  # with nothing to learn, a gradient of 0
         prompts = objective.samples * sum(example.prompt_length for example in step.examples)
         return {
             "loss": sums["loss"] / cut_off.size,
-            "micro_batches": len(batches),
             "tokens/pairwise": prompts + sum(len(ids) for one in drawn for ids in one.answers),
-            "tokens/computed": int(sums["computed"]),
+            **layout,
             **self._figures(drawn),
             "samples/distinct": fmean(len(set(one.answers)) for one in drawn),
             "samples/messages_trained": len(taught),

@@ -9,12 +9,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from pvminer_fast.batching.edges import Edges
-from pvminer_fast.batching.hidden import tree_hidden
+from pvminer_fast.batching.hidden import TreePass, tree_hidden
+from pvminer_fast.batching.sharing import Part
 from pvminer_fast.models import liger, norms, tree_forward
+from pvminer_fast.models.last_layer import LastLayer
 from pvminer_fast.models.lora_layers import LoraLayers
+from pvminer_fast.training import ranks
 from pvminer_fast.training.graphs import DecoderGraphs
 from pvminer_fast.training.job_setup import Setup
-from pvminer_kernels import TreeLayout
+from pvminer_fast.training.shared_keys import SharedKeys
 from pvminer_kernels.backend import send
 
 HeadFunction = Callable[[Tensor, Tensor, Tensor], Tensor]  # of hidden, weight and targets
@@ -45,6 +48,8 @@ class Scorer(nn.Module):
             liger.install(decoder, family, swiglu=layout is None)
         self.lora = LoraLayers(decoder, layout, kernels.layers) if layout else None
         self.adapter = nn.Parameter(torch.zeros(layout.size, dtype=model.dtype, device=device)) if layout else None
+        self._last = LastLayer(decoder, family).index
+        self._keys: SharedKeys | None = None
         for index, layer in enumerate(decoder.layers):
             layer.forward = partial(self._run_layer, index, layer.forward)
 
@@ -53,21 +58,28 @@ class Scorer(nn.Module):
             return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False, **keywords)
         return forward(*arguments, **keywords)
 
-    def _decode_with(self, adapter: Tensor, inputs: Tensor, layout: TreeLayout) -> Tensor:
+    def _decode_with(self, adapter: Tensor, tree: TreePass, keys: SharedKeys | None) -> Tensor:
         """What a CUDA graph records. It has no trunk kernel, as trees of one size differ in their trunk's length."""
         assert self.lora
         self.lora.bind(adapter)
-        return tree_forward.decode_tree(self._decoder, inputs, layout, backend=self.setup.kernels.attention)
+        return tree.run(self._decoder, self._last, keys and keys.for_pass(True), backend=self.setup.kernels.attention)
+
+    def _shared_keys(self, part: Part) -> Callable[..., Tensor]:
+        keys = self._keys if part.place else SharedKeys(ranks.team(part.team))
+        assert keys
+        self._keys = keys if part.place < part.passes - 1 else None
+        return keys.for_pass(first=not part.place)
 
     def forward(self, edges: Edges, head: HeadFunction) -> Tensor:
         """What `head` makes of the edges."""
-        kernels, device = self.setup.kernels, self.setup.device
-        self.recomputed = self.setup.recomputed_layers(len(edges.tree.tokens))
-        replayed = self.graphs(self.adapter, edges.tree) if self.graphs and self.adapter is not None else None
+        kernels, device, part = self.setup.kernels, self.setup.device, edges.part
+        self.recomputed = self.setup.arranger.recomputed_layers(edges.at_once, len(edges.shared), edges.holds)
+        replayed = self.graphs(self.adapter, edges) if self.graphs and self.adapter is not None else None
         if replayed is not None:
             hidden = replayed.index_select(0, send(edges.parents, device))
         else:
             if self.lora and self.adapter is not None:
                 self.lora.bind(self.adapter)
-            hidden = tree_hidden(self._decoder, edges, device, backend=kernels.attention, trunk_kernel=kernels.trunk)
+            options = {"backend": kernels.attention, "trunk_kernel": kernels.trunk, "last": self._last}
+            hidden = tree_hidden(self._decoder, edges, device, shared=part and self._shared_keys(part), **options)
         return self._lm_head(hidden, send(edges.targets, device), head)

@@ -5,6 +5,7 @@ import resource
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -15,10 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pvminer_fast.batching.edges import Side, build_edges
-from pvminer_fast.batching.micro_batch import MicroBatch, build_micro_batch
+from pvminer_fast.batching.micro_batch import MicroBatch, ReferenceLogprobs, build_micro_batch
+from pvminer_fast.batching.sharing import Part
 from pvminer_fast.batching.steps import (
     Examples,
-    distribute,
     pairwise_tokens,
     step_count,
     step_examples,
@@ -42,7 +43,11 @@ PASS_EXAMPLES = {"cuda": 128, "cpu": 16}
 
 class Step(NamedTuple):
     examples: Examples  # of all ranks
-    micro_batches: list[MicroBatch]  # of this rank
+    micro_batches: list[MicroBatch]  # of this rank, after the held pass if there is one
+
+    @property
+    def held(self) -> bool:
+        return self.micro_batches[0].edges.holds
 
 
 def learning_rate(done: int, total: int, peak: float, warmup_ratio: float) -> float:
@@ -63,7 +68,6 @@ class Trainer:
         if setup.adapter:
             self.engine.assign("adapter", setup.adapter.initial(self.config.seed) if adapter is None else adapter)
         self.done, self.total = 0, step_count(len(examples), self.config.training)
-        self.budget = setup.token_budget(max(len(example.instruction) for example in examples))
         self.state: dict[str, Any] = {}  # what an objective carries from step to step; checkpoints keep it
         self.reference: dict[TokenizedExample, Sequence[np.ndarray]] = {}
         self._class_weights: dict[TokenizedExample, float] = {}
@@ -71,8 +75,9 @@ class Trainer:
             weights = class_weights([example.codes for example in split], self.config.objective)
             self._class_weights.update(zip(split, weights, strict=True))
 
-    def _own_groups(self, examples: Examples) -> list[Examples]:
-        return [groups[ranks.rank()] for groups in distribute(examples, ranks.count(), self.budget)]
+    def _own_groups(self, examples: Examples) -> list[tuple[Examples, Part | None]]:
+        """With no examples at all, one filler."""
+        return self.setup.arranger(examples).of_rank(ranks.rank()) if examples else [([], None)]
 
     def _passes(self, examples: Examples) -> list[Examples]:
         size = PASS_EXAMPLES[self.setup.device.type] * ranks.count()
@@ -83,13 +88,13 @@ class Trainer:
         """By each example's key, the log-prob of every token of its answers under the model as it stands."""
         found: dict[str, np.ndarray] = {}
         head = partial(token_logprobs, backend=self.setup.kernels.head)
-        for group in self._own_groups(examples):
+        for group, part in self._own_groups(examples):
             sides = [Side(each.prompt, ids, np.arange(len(ids))) for each in group for ids, _ in each.answers]
-            edges = build_edges(sides)
+            edges = build_edges(sides, part)
             values = self.engine.deepspeed(edges, head).cpu().numpy()[edges.rows]
             ends = edges.offsets[np.cumsum([len(example.answers) for example in group], dtype=int)]
             found.update(zip(map(example_key, group), np.split(values, ends), strict=False))
-        return {key: values for part in ranks.from_all(found) for key, values in part.items()}
+        return {key: values for own in ranks.from_all(found) for key, values in own.items()}
 
     def score_reference(
         self, cache: ReferenceCache | None = None, progress: Callable[[int, int], None] | None = None
@@ -121,8 +126,16 @@ class Trainer:
     def prepare(self, examples: Examples) -> Step:
         if self.config.objective.uses_reference and not self.reference:
             raise RuntimeError("call score_reference() before the first step")
-        settings = self.config.objective, self.reference, self._class_weights
-        return Step(examples, [build_micro_batch(group, *settings) for group in self._own_groups(examples)])
+        return self._build(examples, self.reference, self._class_weights)
+
+    def _build(
+        self,
+        examples: Examples,
+        reference: ReferenceLogprobs | None = None,
+        weights: Mapping[TokenizedExample, float] | None = None,
+    ) -> Step:
+        settings, groups = (self.config.objective, reference, weights), self._own_groups(examples)
+        return Step(examples, [build_micro_batch(group, *settings, part) for group, part in groups])
 
     def steps(self) -> Iterator[Step]:
         """The steps that are left. Each is built while the one before it runs."""
@@ -156,23 +169,28 @@ class Trainer:
             dist.all_reduce(totals)
         return dict(zip([*parts[0], "computed"], totals.tolist(), strict=True))
 
-    def _backward(self, micro_batches: Sequence[MicroBatch], divisor: int) -> dict[str, float]:
+    def _backward(self, step: Step, divisor: int) -> tuple[dict[str, float], dict[str, float]]:
+        """The step's `loss_sums`, and the figures that say how it ran."""
         parts = []
-        for batch in micro_batches:
-            parts.append(self._loss_sums(batch))
-            self.engine.backward(parts[-1]["loss"] / divisor)
-        return self._add_up(parts, sum(len(batch.edges.tree.tokens) for batch in micro_batches))
+        with ExitStack() as held:
+            for batch in step.micro_batches:
+                parts.append(self._loss_sums(batch))
+                if step.held and len(parts) == 1:
+                    held.enter_context(self.engine.backward_afterwards(parts[0]["loss"] / divisor))
+                else:
+                    self.engine.backward(parts[-1]["loss"] / divisor)
+        sums = self._add_up(parts, sum(len(batch.edges.nodes) for batch in step.micro_batches))
+        return sums, {"micro_batches": len(parts) - step.held, "tokens/computed": int(sums["computed"])}
 
     def _accumulate(self, step: Step) -> dict[str, float]:
         """Leave the step's gradient with the engine, and return its figures."""
         divisor = loss_divisor(step.examples, self.config.objective)
-        sums = self._backward(step.micro_batches, divisor)
+        sums, layout = self._backward(step, divisor)
         return {
             "pairs": sum(len(example.answers) - 1 for example in step.examples),
-            "micro_batches": len(step.micro_batches),
             "tokens/pairwise": pairwise_tokens(step.examples),
             **averages(sums, divisor),
-            "tokens/computed": int(sums["computed"]),
+            **layout,
         }
 
     def _update(self, loss: float) -> dict[str, float]:

@@ -14,8 +14,8 @@ from benchmarks.harness.recorder import Recorder
 from benchmarks.report.prediction import against_peers, our_prediction
 from benchmarks.suite import llama_servers
 from pvminer_fast.batching.roles import Role
+from pvminer_fast.costs.work import Work
 from pvminer_fast.planning.results import Result, read_results
-from pvminer_fast.planning.work import Work
 from pvminer_fast.planning.workloads import make_examples
 
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.cases.our_steps import Variant, open_trainer
 from benchmarks.cases.setups import MODELS
-from pvminer_fast.planning.traffic import step_traffic
+from pvminer_fast.costs.traffic import step_traffic
 from pvminer_fast.training import ranks
 
 

@@ -4,13 +4,13 @@ from dataclasses import asdict
 
 import pytest
 
+from pvminer_fast.costs.hardware import Cluster
+from pvminer_fast.costs.speed import Speed
+from pvminer_fast.costs.work import Work
 from pvminer_fast.models.memory import MemoryModel
 from pvminer_fast.models.shapes import MODELS
 from pvminer_fast.planning.calibration import fit, predict
-from pvminer_fast.planning.hardware import Cluster
 from pvminer_fast.planning.results import Result, append_result
-from pvminer_fast.planning.speed import Speed
-from pvminer_fast.planning.work import Work
 
 WORK = {"long": Work(6600, 16e6, 3200), "short": Work(13_000, 2e6, 11_000), "small": Work(600, 1e5, 400)}
 

@@ -9,8 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from pvminer_fast.batching.micro_batch import build_micro_batch
 from pvminer_fast.config import ObjectiveConfig
+from pvminer_fast.costs.work import Work, pairwise_work
 from pvminer_fast.models.shapes import MODELS, ModelShape
-from pvminer_fast.planning.work import Work, pairwise_work
 from pvminer_fast.planning.workloads import WORKLOADS, Workload, make_examples
 
 PUBLISHED = {

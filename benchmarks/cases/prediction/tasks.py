@@ -8,7 +8,7 @@ import numpy as np
 
 from pvminer_fast.batching.roles import Role
 from pvminer_fast.batching.tokens import Answer, TokenizedExample
-from pvminer_fast.planning.work import Work
+from pvminer_fast.costs.work import Work
 from pvminer_fast.planning.workloads import Workload, make_examples
 
 _KNOWN_ANSWERS = 32

@@ -22,13 +22,18 @@ class Gpu:
 
 
 GPUS = {
+    "a10-24gb": Gpu("A10", 22.0, 125, 600, 32, 4),
     "a100-40gb": Gpu("A100-SXM4-40GB", 39.4, 312, 1555, 300, 8),
     "a100-80gb": Gpu("A100-SXM4-80GB", 79.2, 312, 2039, 300, 8),
+    "b200-180gb": Gpu("B200", 178.3, 2250, 7700, 900, 8),
     "h100-80gb": Gpu("H100 80GB", 79.2, 989, 3350, 450, 8),
     "h200-141gb": Gpu("H200", 139.8, 989, 4800, 450, 8),
+    "l4-24gb": Gpu("L4", 22.0, 121, 300, 32, 4),
     "l40s-48gb": Gpu("L40S", 44.4, 362, 864, 32, 4),
+    "rtx4090-24gb": Gpu("RTX 4090", 23.5, 165, 1008, 32, 4),
 }
-GPU_ALIASES = {"a100": "a100-80gb", "h100": "h100-80gb", "h200": "h200-141gb", "l40s": "l40s-48gb"}
+GPU_ALIASES = {name.partition("-")[0]: name for name in GPUS}  # of two sizes, the larger
+OTHER_GPU = GPUS["l40s-48gb"]  # what training takes an unknown GPU for: one without fast links
 
 # GB/s out of one node, in one direction, over all its adapters.
 INTERCONNECTS = {
@@ -40,6 +45,11 @@ INTERCONNECTS = {
 }
 # Assumed, not measured: the share of a link's rate that a large collective gets, and a ring's delay at each rank.
 LINK_EFFICIENCY, HOP_SECONDS = 0.7, 5e-6
+
+
+def known_gpu(device: str) -> Gpu | None:
+    """By whole words, as a GH200 is no H200. Nor is an H200 NVL, which has a data sheet of its own."""
+    return next((gpu for gpu in GPUS.values() if re.search(rf"\b{gpu.device}\b(?! NVL| PCIe)", device)), None)
 
 
 def look_up[Entry](table: Mapping[str, Entry], name: str, option: str) -> Entry:
@@ -73,8 +83,7 @@ class Cluster:
     def nodes(self) -> int:
         return -(-self.gpus // self.per_node)
 
-    @property
-    def ring_rate(self) -> float:
-        """Bytes a second that each rank receives in a ring collective, which its slowest link sets."""
-        slowest = self.gpu.link_gbs if self.nodes == 1 else min(self.gpu.link_gbs, self.interconnect_gbs)
+    def ring_rate(self, ranks: int) -> float:
+        """Bytes a second that each of so many neighbouring ranks receives in a ring, which its slowest link sets."""
+        slowest = self.gpu.link_gbs if ranks <= self.per_node else min(self.gpu.link_gbs, self.interconnect_gbs)
         return slowest * 1e9 * LINK_EFFICIENCY

@@ -3,13 +3,21 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pvminer_fast.costs.hardware import Cluster
+from pvminer_fast.costs.traffic import ALONE, Exchange, step_traffic
+from pvminer_fast.costs.work import Work
 from pvminer_fast.models.memory import MemoryModel
-from pvminer_fast.planning.hardware import Cluster
-from pvminer_fast.planning.traffic import step_traffic
-from pvminer_fast.planning.work import Work
+from pvminer_fast.models.shapes import ModelShape
 
 HIDDEN_SHARE = 0.5  # assumed: of the shorter of computing and gathering sharded weights, what the longer one hides
 FP32_SLOWDOWN = 15  # exact fp32 products cannot use tensor cores
+HOST_BOUND = 8e11  # tokens x a layer's weights, below which a Hopper GPU ends a layer before Python has launched it
+PAUSE_SECONDS = 1e-4  # assumed: the host's time for one collective and the next piece of a CUDA graph
+
+
+def host_bound(shape: ModelShape, tokens: float) -> bool:
+    """Whether a CUDA graph is worth recording."""
+    return tokens * shape.layer_parameters < HOST_BOUND
 
 
 @dataclass(frozen=True)
@@ -18,17 +26,28 @@ class Load:
 
     model: MemoryModel
     work: Work
-    micro_batches: float
+    passes: float  # its micro-batches, and the held pass if there is one
     recomputed: float  # layers, as a mean over the tokens
+    exchange: Exchange = ALONE
 
 
 class StepTime(NamedTuple):
-    compute: float
+    gpu: float
+    host: float  # only the time in which the GPU waits for it
     communication: float  # only what computing does not hide
 
     @property
+    def compute(self) -> float:
+        return self.gpu + self.host
+
+    @property
     def total(self) -> float:
-        return self.compute + self.communication
+        return sum(self)
+
+    @property
+    def bound(self) -> str:
+        """The name of its largest part."""
+        return max(zip(self, self._fields, strict=True))[1]
 
 
 class Speed(NamedTuple):
@@ -47,18 +66,20 @@ class Speed(NamedTuple):
         projections, attention, head = work.training_flops(model.shape, model.lora_rank)
         forward = work.forward_flops(model.shape, model.lora_rank)
         flops = projections + again * forward[0], attention + again * forward[1], head
-        compute = self._on_gpu(load, cluster, flops, 2 + again, model.optimizer())
-        replayed = model.lora_rank and not model.shard_weights and not again
-        compute = self.fixed + max(compute, 0 if replayed else self._on_host(load, 2 + again))
-        return self._with_traffic(compute, step_traffic(model, load.micro_batches).seconds(cluster), model)
+        gpu = self._on_gpu(load, cluster, flops, 2 + again, model.optimizer())
+        replayed = model.lora_rank and not model.shard_weights and not again and not load.exchange.held
+        pauses = 2 * model.shape.layers * PAUSE_SECONDS * (load.exchange.team > 1)
+        host = self.fixed + max(0, (pauses if replayed and self.host else self._on_host(load, 2 + again)) - gpu)
+        *zero, keys, key_gradients = (flow.seconds(cluster) for flow in step_traffic(model, load.passes, load.exchange))
+        return self._with_traffic(gpu, host, sum(zero), keys + key_gradients, model)
 
     def reference(self, load: Load, cluster: Cluster) -> StepTime:
         """The same examples, forward only."""
         model = load.model
-        flops = load.work.forward_flops(model.shape, model.lora_rank)
-        compute = max(self._on_gpu(load, cluster, flops, 1, 0), self._on_host(load, 1))
-        gathered = step_traffic(model, load.micro_batches).gathered / 2 if model.shard_weights else 0
-        return self._with_traffic(compute, gathered / cluster.ring_rate, model)
+        gpu = self._on_gpu(load, cluster, load.work.forward_flops(model.shape, model.lora_rank), 1, 0)
+        far, near, _, keys, _ = (flow.seconds(cluster) for flow in step_traffic(model, load.passes, load.exchange))
+        weights = (far + near) / 2 if model.shard_weights else 0
+        return self._with_traffic(gpu, max(0, self._on_host(load, 1) - gpu), weights, keys, model)
 
     def sampling(self, load: Load, cluster: Cluster, passes: float) -> float:
         """The same tokens, forward only, in so many passes that each read all the weights."""
@@ -75,8 +96,10 @@ class Speed(NamedTuple):
         return arithmetic + self.memory * moved / (cluster.gpu.bandwidth_gbs * 1e9)
 
     def _on_host(self, load: Load, passes: float) -> float:
-        return self.host * passes * load.model.shape.layers * load.micro_batches
+        return self.host * passes * load.model.shape.layers * load.passes
 
-    def _with_traffic(self, compute: float, seconds: float, model: MemoryModel) -> StepTime:
-        seconds *= self.traffic
-        return StepTime(compute, seconds - HIDDEN_SHARE * min(compute, seconds) * model.shard_weights)
+    def _with_traffic(self, gpu: float, host: float, zero: float, keys: float, model: MemoryModel) -> StepTime:
+        """A layer's attention waits for the keys, so nothing hides them."""
+        zero *= self.traffic
+        hidden = HIDDEN_SHARE * min(gpu + host, zero) * model.shard_weights
+        return StepTime(gpu, host, zero - hidden + self.traffic * keys)

@@ -1,8 +1,11 @@
 """How much arithmetic a batch needs: no recomputation, masked tiles or padding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import add, mul
 from typing import Self
+
+import numpy as np
 
 from pvminer_fast.batching.edges import Edges
 from pvminer_fast.batching.tokens import TokenizedExample
@@ -14,29 +17,37 @@ class Work:
     tokens: float = 0  # through the layers
     attended: float = 0  # (query, key) pairs that the mask allows
     rows: float = 0  # through the head
+    unread: float = 0  # tokens that leave the last layer with their keys and values
+    unread_attended: float = 0
 
     @classmethod
     def of_tree(cls, edges: Edges) -> Self:
-        tokens = len(edges.tree.tokens)
-        return cls(tokens, int(edges.tree.positions.sum()) + tokens, len(edges.targets))
+        attended = edges.tree.positions[edges.nodes] + 1
+        unread = np.delete(attended, edges.read)
+        return cls(len(attended), int(attended.sum()), len(edges.targets), len(unread), int(unread.sum()))
 
     def __add__(self, other: "Work") -> "Work":
-        return Work(self.tokens + other.tokens, self.attended + other.attended, self.rows + other.rows)
+        return Work(*map(add, vars(self).values(), vars(other).values()))
 
     def __truediv__(self, count: float) -> "Work":
-        return Work(self.tokens / count, self.attended / count, self.rows / count)
+        return Work(*(value / count for value in vars(self).values()))
+
+    def _through(self, shape: ModelShape, size: Callable[[int, int], int]) -> float:
+        """Tokens times the `size` of each projection that they go through, given its inputs and outputs."""
+        sizes = [size(*projection) for projection in shape.projections]
+        return self.tokens * shape.layers * sum(sizes) - self.unread * sum(sizes[len(shape.family.attention_in) :])
 
     def forward_flops(self, shape: ModelShape, lora_rank: int | None) -> tuple[float, float, float]:
         """Of the projections with their adapters, of attention, and of the head."""
-        weights = shape.layers * shape.projection_parameters + shape.lora_parameters(lora_rank or 0)
-        attention = 4 * self.attended * shape.layers * shape.query_width
-        return 2 * self.tokens * weights, attention, 2 * self.rows * shape.head_parameters
+        weights = self._through(shape, mul) + (lora_rank or 0) * self._through(shape, add)
+        attention = 4 * (self.attended * shape.layers - self.unread_attended) * shape.query_width
+        return 2 * weights, attention, 2 * self.rows * shape.head_parameters
 
     def training_flops(self, shape: ModelShape, lora_rank: int | None) -> tuple[float, float, float]:
         """The same three, forward and backward. A frozen weight costs two products and a trainable one three."""
         projections, attention, head = self.forward_flops(shape, lora_rank)
         if lora_rank:
-            return 2 * projections + 2 * self.tokens * shape.lora_parameters(lora_rank), 3 * attention, 2 * head
+            return 2 * projections + 2 * lora_rank * self._through(shape, add), 3 * attention, 2 * head
         return 3 * projections, 3 * attention, 3 * head
 
     def flops(self, shape: ModelShape, lora_rank: int | None) -> float:
