@@ -20,7 +20,7 @@ from pvminer_fast.batching.steps import Examples
 from pvminer_fast.batching.tokens import TokenizedExample
 from pvminer_fast.config import Config
 from pvminer_fast.config.schema import merge
-from pvminer_fast.costs.footprint import Footprint
+from pvminer_fast.costs.footprint import largest
 from pvminer_fast.costs.speed import host_bound
 from pvminer_fast.costs.traffic import Exchange
 from pvminer_fast.costs.work import Work
@@ -112,13 +112,13 @@ def open_trainer(
 
 def describe_memory(trainer: Trainer, steps: Sequence[Step], peak: int) -> dict[str, Any]:
     """The peak that was seen, and all that the memory model needs to predict it."""
-    largest = max(one for step in steps for one in Footprint.of([batch.edges for batch in step.micro_batches]))
+    passes = ([batch.edges for batch in step.micro_batches] for step in steps)
+    footprint, recomputed = largest(trainer.setup.arranger, passes)
     return {
         "peak_bytes": peak,
-        "largest": largest._asdict(),
-        "recomputed_layers": trainer.setup.arranger.recomputed_layers(
-            int(largest.tokens), largest.shared, largest.held
-        ),
+        "largest": footprint.running._asdict(),
+        "beside": {"waiting": footprint.waiting, "shared": footprint.shared, "held": footprint.held},
+        "recomputed_layers": recomputed,
         "memory_model": asdict(trainer.setup.memory_model),
     }
 

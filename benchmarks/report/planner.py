@@ -7,6 +7,7 @@ from pvminer_fast.commands.plan_tables import figure
 from pvminer_fast.costs.footprint import Footprint
 from pvminer_fast.costs.hardware import GPU_ALIASES, Cluster
 from pvminer_fast.costs.speed import Speed
+from pvminer_fast.models.memory import Batch
 from pvminer_fast.models.shapes import MODELS
 from pvminer_fast.planning.calibration import Calibration, fit, memory_model_of, predict, usable_rows
 from pvminer_fast.planning.estimate import Estimate, estimate
@@ -18,8 +19,10 @@ Projections = dict[str, dict[str, list[Estimate]]]  # by model, then by GPU
 
 
 def predicted_peak(row: Result) -> float:
-    largest = {name: value for name, value in row.values["largest"].items() if name in Footprint._fields}
-    return Footprint(**largest).peak(memory_model_of(row), row.values["recomputed_layers"])
+    running = Batch(**{name: value for name, value in row.values["largest"].items() if name in Batch._fields})
+    footprint = Footprint(running, **row.values.get("beside", {}))
+    footprint = footprint._replace(waiting=footprint.waiting and Batch(*footprint.waiting))
+    return footprint.peak(memory_model_of(row), row.values["recomputed_layers"])
 
 
 def _against(row: Result, unit: str, measured: float, predicted: float) -> Line:

@@ -144,6 +144,20 @@ def _attention(rows: Rows) -> Iterator[Line]:
             }
 
 
+def _candidates(rows: Rows) -> Iterator[Line]:
+    timed = finished(rows, "candidate")
+    for row in timed:
+        for present in [one for one in beside(row, timed, ("model", "workload", "part")) if one.matches(way="present")]:
+            yield job_of(row) | {
+                "Part": row.settings["part"],
+                "Way": row.settings["way"],
+                "Forward, ms": figure(1e3 * row.values["forward_seconds"]),
+                "With backward, ms": figure(1e3 * row.median),
+                "Speed": f"{figure(present.median / row.median)}x",
+                "Difference": f"{row.values['error']:.0e}",
+            }
+
+
 def _ranks(rows: Rows) -> Iterator[Line]:
     for row in finished(rows, "rank"):
         yield job_of(row) | {
@@ -248,6 +262,7 @@ _TABLES: list[tuple[str, Callable[[Rows], Iterator[Line]], str]] = [
         _attention,
         "One layer, forward and backward, against the fastest dense kernel on separate sequences.",
     ),
+    ("Candidates", _candidates, "One layer's kernels, without their launches. Speed is against the present way."),
     ("One rank of many", _ranks, "Measured under a process group that sends nothing."),
     ("A whole job", _jobs, "Three epochs through `deepspeed`. A peer's figure is its steps and reference pass alone."),
     (

@@ -5,7 +5,7 @@ The choice rests on data sheets and never on a timing, so that all ranks make th
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from pvminer_fast.batching.spread import Spread, Spreader
 from pvminer_fast.batching.steps import Examples
@@ -14,7 +14,7 @@ from pvminer_fast.costs.hardware import INTERCONNECTS, OTHER_GPU, Cluster, Gpu
 from pvminer_fast.costs.speed import Load, Speed
 from pvminer_fast.costs.traffic import Exchange
 from pvminer_fast.costs.work import Work
-from pvminer_fast.models.memory import USABLE_SHARE, MemoryModel
+from pvminer_fast.models.memory import USABLE_SHARE, Batch, MemoryModel
 
 LEAST_GAIN = 1.02  # sharing must beat the plain layout by this much
 _INTERCONNECT = INTERCONNECTS["ethernet-100"]  # a job cannot see it, so the choice must suit a slow one
@@ -62,11 +62,15 @@ class Arranger:
         tokens, at_once = spread.loads.max(1), spread.at_once.max(1).tolist()
         recomputed = [self.recomputed_layers(each, spread.shared, spread.held) for each in at_once]
         beside = self.model.shared_keys(spread.shared, spread.held)
-        peak = max(self.model.peak(*each, beside) for each in zip(at_once, recomputed, strict=True))
+        peak = max(map(partial(self.model.peak, beside=beside), map(Batch.worst, at_once), recomputed))
         total = max(1, tokens.sum())
-        load = Load(self.model, Work(total), len(tokens), tokens @ recomputed / total, Exchange.of(spread))
+        load = Load(self.model, Work(total), len(tokens), tokens @ recomputed / total, Exchange.of(spread), self.graphs)
         seconds = (Speed() if self.gpu else _ARITHMETIC_ALONE).step(load, self._cluster).total
         return max(0, peak - USABLE_SHARE * self.memory), seconds * (LEAST_GAIN if spread.sharing else 1)
+
+    @property
+    def graphs(self) -> bool:
+        return self.training.cuda_graphs and self.model.fused
 
     @cached_property
     def _cluster(self) -> Cluster:

@@ -1,42 +1,50 @@
 """What the memory model needs to know of a pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from pvminer_fast.batching.edges import Edges
-from pvminer_fast.models.memory import KEY_COPIES, MemoryModel
+from pvminer_fast.costs.arranging import Arranger
+from pvminer_fast.models.memory import Batch, MemoryModel
 from pvminer_kernels.sizes import ATTENTION_RUN
 
 
 class Footprint(NamedTuple):
-    """The counts include those of a held pass."""
-
-    tokens: float
-    rows: float
-    unread: float = 0
-    copies: float = KEY_COPIES  # of keys and values, that PyTorch's attention makes for each token
+    running: Batch
+    waiting: Batch | None = None  # the held pass, unless that is the one running
     shared: int = 0
     held: bool = False
 
     @classmethod
     def of(cls, passes: Sequence[Edges]) -> list[Self]:
-        """For each micro-batch among one rank's passes in a step."""
-        held = passes[:1] if passes[0].holds else []
-        found = []
-        for edges in passes[len(held) :]:
-            tokens, read, copied = np.sum([_counts(each) for each in (*held, edges)], 0).tolist()
-            found.append(cls(tokens, len(edges.targets), tokens - read, copied / tokens, len(edges.shared), bool(held)))
-        return found
+        """For each of one rank's passes in a step."""
+        batches, first = list(map(_batch, passes)), passes[0]
+        waiting = [None, *[batches[0] if first.holds else None] * (len(passes) - 1)]
+        return [cls(*each, len(first.shared), first.holds) for each in zip(batches, waiting, strict=True)]
 
     def peak(self, model: MemoryModel, recomputed: int) -> float:
-        beside = model.shared_keys(self.shared, self.held)
-        return model.peak(self.tokens, recomputed, beside, rows=self.rows, copies=self.copies, unread=self.unread)
+        beside = model.shared_keys(self.shared, self.held) + (
+            model.kept(self.waiting, recomputed) if self.waiting else 0
+        )
+        return model.peak(self.running, recomputed, beside)
 
 
-def _counts(edges: Edges) -> tuple[int, int, float]:
-    """Each run of queries after the unbranched start copies its ancestors' keys, and its own."""
-    nodes, tree = edges.nodes, edges.tree
+def largest(arranger: Arranger, steps: Iterable[Sequence[Edges]]) -> tuple[Footprint, int]:
+    """The pass with the highest peak in these steps of one rank, and the layers that it recomputes."""
+    found = [
+        (footprint, arranger.recomputed_layers(edges.at_once, len(edges.shared), edges.holds))
+        for passes in steps
+        for footprint, edges in zip(Footprint.of(passes), passes, strict=True)
+    ]
+    return max(found, key=lambda each: each[0].peak(arranger.model, each[1]))
+
+
+def _batch(edges: Edges) -> Batch:
+    """In PyTorch's attention, each run of queries after the unbranched start copies the keys that it sees."""
+    nodes, tree, read = edges.nodes, edges.tree, edges.read
     leading = (nodes == np.arange(len(nodes))) & (tree.subtree_end[nodes] == len(tree.tokens))
-    return len(nodes), len(edges.read), float((1 + tree.positions[nodes[~leading]] / ATTENTION_RUN).sum())
+    copies, unread = 1 + tree.positions[nodes] / ATTENTION_RUN, len(nodes) - len(read)
+    read_copies = float(copies[read].mean()) if unread else 0
+    return Batch(len(nodes), len(edges.targets), unread, float(copies[~leading].sum()) / len(nodes), read_copies)

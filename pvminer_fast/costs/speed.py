@@ -29,6 +29,7 @@ class Load:
     passes: float  # its micro-batches, and the held pass if there is one
     recomputed: float  # layers, as a mean over the tokens
     exchange: Exchange = ALONE
+    graphs: bool = True  # whether the config allows CUDA graphs
 
 
 class StepTime(NamedTuple):
@@ -67,7 +68,7 @@ class Speed(NamedTuple):
         forward = work.forward_flops(model.shape, model.lora_rank)
         flops = projections + again * forward[0], attention + again * forward[1], head
         gpu = self._on_gpu(load, cluster, flops, 2 + again, model.optimizer())
-        replayed = model.lora_rank and not model.shard_weights and not again and not load.exchange.held
+        replayed = load.graphs and model.lora_rank and not (model.shard_weights or again or load.exchange.held)
         pauses = 2 * model.shape.layers * PAUSE_SECONDS * (load.exchange.team > 1)
         host = self.fixed + max(0, (pauses if replayed and self.host else self._on_host(load, 2 + again)) - gpu)
         *zero, keys, key_gradients = (flow.seconds(cluster) for flow in step_traffic(model, load.passes, load.exchange))

@@ -1,7 +1,7 @@
 """One rank's device memory in training, and the micro-batch size and recomputation that it allows. No torch here."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from pvminer_fast.config import Config
 from pvminer_fast.config.zero import zero_settings
@@ -19,6 +19,20 @@ SUB_GROUP = 200_000_000  # parameters that the optimizer updates at once
 # PyTorch's attention takes its queries in runs, each with a copy of their ancestors' keys and values. Under a long
 # instruction that comes to about this many copies a token.
 KEY_COPIES = 8
+
+
+class Batch(NamedTuple):
+    """What memory depends on, of one pass through the model."""
+
+    tokens: float
+    rows: float  # of the head
+    unread: float = 0  # tokens that leave the last layer early
+    copies: float = KEY_COPIES
+    read_copies: float = 0  # the same in the last layer, where some tokens are unread
+
+    @classmethod
+    def worst(cls, tokens: float) -> Self:
+        return cls(tokens, tokens)
 
 
 @dataclass(frozen=True)
@@ -96,33 +110,39 @@ class MemoryModel:
         A `held` pass has a copy of its own, and the gradients wait for it in fp32.
         """
         in_layer = self.width * (1 + self.fused * (1 + held)) + 4 * held
-        in_transit = 3 * (self.width + 4)
+        in_transit = 1.5 * (self.width + 4)  # the padded slices of one layer, and their gradients
         return tokens * 2 * self.shape.kv_width * (self.shape.layers * in_layer + in_transit)
 
-    def activations(
-        self,
-        tokens: float,
-        recomputed: int = 0,
-        rows: float | None = None,
-        copies: float = KEY_COPIES,
-        unread: float = 0,
-    ) -> float:
-        """At the peak of a micro-batch with `rows` scored edges. The `recomputed` layers keep only their input.
+    def _in_last_layer(self, batch: Batch) -> float:
+        if not batch.unread:
+            return batch.tokens * self.layer_activations(batch.copies)
+        up_to_keys = (3 * self.shape.hidden + 2 * self.shape.kv_width) * self.width
+        return (batch.tokens - batch.unread) * self.layer_activations(batch.read_copies) + batch.unread * up_to_keys
 
-        The peak is in the head, or in a late layer's backward. `unread` tokens leave the last layer early. Without the
-        last three arguments, the worst is assumed.
+    def kept(self, batch: Batch, recomputed: int) -> float:
+        """What a forward pass leaves for backward."""
+        shape, width, tokens = self.shape, self.width, batch.tokens
+        kept = tokens * (recomputed + 2) * shape.hidden * width
+        if recomputed < shape.layers:
+            kept += tokens * (shape.layers - recomputed - 1) * self.layer_activations(batch.copies)
+            kept += self._in_last_layer(batch)
+        if not self.fused:  # the masks of all layers but the last, and those of the last
+            copied = tokens * batch.copies + (tokens - batch.unread) * batch.read_copies
+            kept += copied * sizes.ATTENTION_RUN * (shape.heads // shape.kv_heads) * width
+        return kept
+
+    def activations(self, batch: Batch, recomputed: int = 0) -> float:
+        """At the peak of a pass, which is in the head or in a late layer's backward.
+
+        The `recomputed` layers keep only their input.
         """
-        shape, width, rows = self.shape, self.width, tokens if rows is None else rows
-        layer = self.layer_activations(copies)
-        kept = tokens * ((shape.layers - recomputed) * layer + (recomputed + 2) * shape.hidden * width)
-        masks = copies * sizes.ATTENTION_RUN * (shape.heads // shape.kv_heads) * width  # all layers share them
-        kept += 0 if self.fused else tokens * masks
-        passing = 2 * (shape.mlp + shape.hidden) * width
+        shape, width, tokens, rows = self.shape, self.width, batch.tokens, batch.rows
+        layer, passing = self.layer_activations(batch.copies), 2 * (shape.mlp + shape.hidden) * width
         if recomputed == shape.layers:
-            spared, in_layer = 0.0, tokens * (passing + layer)
+            in_layer = tokens * (passing + layer)
         else:  # the last layer's backward, or that of the one before it, when the last has let go
-            spared = unread * (self.layer_activations(0) - (3 * shape.hidden + 2 * shape.kv_width) * width)
-            in_layer = max((tokens - unread) * passing, tokens * (passing - layer) + spared if shape.layers > 1 else 0)
+            earlier = tokens * passing - self._in_last_layer(batch) if shape.layers > 1 else 0
+            in_layer = max((tokens - batch.unread) * passing, earlier)
         if self.lora_rank and not self.fused:  # the activation's temporaries, for one run of rows
             in_layer += 3 * min(tokens * shape.mlp, sizes.CPU_RUN) * width
         logits = rows * shape.vocabulary * (width if self.fused or width == 4 else width + 4)
@@ -132,18 +152,17 @@ class MemoryModel:
         if not self.lora_rank:  # the head's gradient, and its fp32 copy for the other ranks
             in_head += shape.head_parameters * (width + (4 if width == 2 else 0))
             in_layer += shape.head_parameters * width * shape.tied
-        return kept - spared + max(in_layer, in_head)
+        return self.kept(batch, recomputed) + max(in_layer, in_head)
 
-    def peak(self, tokens: float, recomputed: int = 0, beside: float = 0, **known: Any) -> float:
-        """`beside` is what else the step keeps, and `known` the further arguments of `activations`."""
+    def peak(self, batch: Batch, recomputed: int = 0, beside: float = 0) -> float:
+        """`beside` is what else the step keeps: the shared keys, and a held pass."""
         in_update = 4 * min(self.trainable / self.ranks, SUB_GROUP) if self.offload == "none" else 0
-        in_pass = self.activations(tokens, recomputed, **known) + beside
-        return self.weights() + self.optimizer() + max(in_pass, in_update)
+        return self.weights() + self.optimizer() + max(self.activations(batch, recomputed) + beside, in_update)
 
     def capacity(self, memory: float, recomputed: int) -> int:
         """The most tokens that a micro-batch can have, on a device with `memory` free before anything is loaded."""
-        fixed = self.peak(0, recomputed)  # has no scratch yet, which grows faster than the chord below
-        per_token = (self.peak(LARGEST_MICRO_BATCH, recomputed) - fixed) / LARGEST_MICRO_BATCH
+        fixed = self.peak(Batch.worst(0), recomputed)  # has no scratch yet, which grows faster than the chord below
+        per_token = (self.peak(Batch.worst(LARGEST_MICRO_BATCH), recomputed) - fixed) / LARGEST_MICRO_BATCH
         room = USABLE_SHARE * memory - fixed - HEAD_SCRATCH
         return int(min(max(0, room / per_token), LARGEST_MICRO_BATCH))
 

@@ -13,7 +13,7 @@ from pvminer_fast.batching.spread import Spread
 from pvminer_fast.batching.steps import Examples, pairwise_tokens, step_count, tree_size
 from pvminer_fast.config import ObjectiveConfig
 from pvminer_fast.costs.arranging import Arranger
-from pvminer_fast.costs.footprint import Footprint
+from pvminer_fast.costs.footprint import largest
 from pvminer_fast.costs.hardware import GIB, Cluster
 from pvminer_fast.costs.speed import Load, Speed
 from pvminer_fast.costs.traffic import Exchange, step_traffic
@@ -94,21 +94,14 @@ def _load(arranger: Arranger, steps: Sequence[Sequence[Edges]], exchange: Exchan
     recomputed = sum(
         len(edges.nodes) * arranger.recomputed_layers(edges.at_once, len(edges.shared), edges.holds) for edges in passes
     )
-    return Load(arranger.model, total / parts, len(passes) / parts, recomputed / total.tokens, exchange)
+    return Load(
+        arranger.model, total / parts, len(passes) / parts, recomputed / total.tokens, exchange, arranger.graphs
+    )
 
 
 def _pairs(examples: Examples) -> int:
     """In SFT an example counts as one, and so does a sample."""
     return sum(len(example.advantages) or max(1, len(example.answers) - 1) for example in examples)
-
-
-def _worst(arranger: Arranger, steps: Sequence[Sequence[Edges]]) -> tuple[float, int]:
-    """The highest peak among the micro-batches, and the layers that it recomputes."""
-    peaks = []
-    for one in (footprint for step in steps for footprint in Footprint.of(step)):
-        recomputed = arranger.recomputed_layers(int(one.tokens), one.shared, one.held)
-        peaks.append((one.peak(arranger.model, recomputed), recomputed))
-    return max(peaks)
 
 
 def memory_model(job: Job, gpus: int) -> MemoryModel:
@@ -137,7 +130,8 @@ def estimate(job: Job, cluster: Cluster, speed: Speed) -> Estimate:
         time = time._replace(gpu=time.gpu + speed.sampling(load, cluster, sampling_passes(drawn)))
     scored_steps = min(steps, job.example_count / per_step) * job.config.objective.uses_reference
     hours = (steps * time.total + scored_steps * speed.reference(load, cluster).total) / 3600
-    peak, recomputed_at_peak = _worst(arranger, [*passes, _busiest(arranger(_heavy_step(job, size)), objective)])
+    heaviest, recomputed_at_peak = largest(arranger, [*passes, _busiest(arranger(_heavy_step(job, size)), objective)])
+    peak = heaviest.peak(model, recomputed_at_peak)
     memory = {"weights": model.weights(), "optimizer": model.optimizer()}
     sharing, instruction = spreads[0].sharing, max(len(example.instruction) for example in job.examples)
     instruction_tokens = instruction / sharing.team if sharing else instruction * load.passes

@@ -45,7 +45,8 @@ class Plan:
         if asked.fits:
             yield self._on_more_gpus()
         if self.method and not self.method.fits:
-            yield f"`run` would not fit, in SFT or in prediction, which needs {self.method.prediction_gpus} GPU(s) of a node."
+            needed = f"{self.method.prediction_gpus} GPU(s) of one node"
+            yield f"This stage fits, but `run` would not: it also trains SFT, and predicts on {needed}."
         if training.offload != "none" or training.kernels == "torch":
             yield "The times leave out the cost of `training.offload` and of `training.kernels: torch`."
         yield self.calibration.describe()

@@ -19,7 +19,7 @@ from pvminer_fast.batching.hidden import TreeArrays, TreePass
 from pvminer_fast.costs.speed import host_bound
 from pvminer_fast.models.graphs import GraphPool, Recording, probe_pauses
 from pvminer_fast.models.kernel_choice import run_check
-from pvminer_fast.models.memory import USABLE_SHARE
+from pvminer_fast.models.memory import USABLE_SHARE, Batch
 from pvminer_fast.training import ranks
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.shared_keys import SharedKeys
@@ -47,7 +47,7 @@ class DecoderGraphs:
 
     def __init__(self, decoder: Decoder, setup: Setup) -> None:
         self._decoder, self._memory = decoder, setup.memory_model
-        self._room = USABLE_SHARE * setup.free_memory - self._memory.peak(0)
+        self._room = USABLE_SHARE * setup.free_memory - self._memory.peak(Batch.worst(0))
         self._held = 0
         self._sizes: dict[tuple[int, ...], _Size] = {}
         self._pool = GraphPool()
@@ -58,7 +58,7 @@ class DecoderGraphs:
         arrays, part, shape = TreeArrays.of(edges).padded(), edges.part, self._memory.shape
         tokens, team, held = len(arrays.tokens), part.team if part else 0, edges.holds
         training = torch.is_grad_enabled()  # a pass without gradients keeps less than one that recomputes every layer
-        needed = self._memory.activations(max(tokens, edges.at_once), 0 if training else shape.layers)
+        needed = self._memory.activations(Batch.worst(max(tokens, edges.at_once)), 0 if training else shape.layers)
         needed += self._memory.shared_keys(len(edges.shared), held)
         if self._held and self._held + needed > self._room:
             self._sizes, self._held, self._room = {}, 0, 0

@@ -7,15 +7,16 @@ from benchmarks.cases.setups import model_shape
 
 
 def test_micro_batches_never_wait_for_the_gpu(gpu, one_rank):
-    with open_trainer("bf16", model_shape("qwen2.5-1.5b", 2), "tiny", VARIANTS["no-graphs"], 2, 1) as trainer:
+    with open_trainer("bf16", model_shape("qwen2.5-1.5b", 2), "tiny", VARIANTS["cut"], 2, 1) as trainer:
         trainer.score_reference()
-        trainer.budget = 1
         step = trainer.prepare(trainer.examples)
         trainer.step(step)
-        assert len(step.micro_batches) == 2
+        assert len(step.micro_batches) == 3
         torch.cuda.set_sync_debug_mode("error")
         try:
-            for batch in step.micro_batches:
-                trainer.engine.backward(trainer._loss_sums(batch)["loss"])
+            held, *others = step.micro_batches
+            with trainer.engine.backward_afterwards(trainer._loss_sums(held)["loss"]):
+                for batch in others:
+                    trainer.engine.backward(trainer._loss_sums(batch)["loss"])
         finally:
             torch.cuda.set_sync_debug_mode("default")

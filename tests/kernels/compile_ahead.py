@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
@@ -21,12 +22,10 @@ from pvminer_fast.models.shapes import MODELS
 from pvminer_kernels.probe import branching_tree, samples_of_messages
 
 
-def launches(shape, dtype, capability, rank=16, tokens=6001):
-    """The kernels and arguments of real calls, made on tensors without memory."""
+@contextmanager
+def recording(capability):
+    """Yields the list of the kernels that are called, with their arguments. None is run."""
     seen = []
-
-    def empty(*size, dtype=dtype):
-        return torch.empty(size, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
 
     def record(kernel, *arguments, grid, warmup, **options):
         seen.append((kernel, arguments, options))
@@ -36,6 +35,16 @@ def launches(shape, dtype, capability, rank=16, tokens=6001):
         mock.patch("pvminer_kernels.tiles.generation", lambda device: capability // 10),
         mock.patch("pvminer_kernels.head.sweep.generation", lambda device: capability // 10),
     ):
+        yield seen
+
+
+def launches(shape, dtype, capability, rank=16, tokens=6001):
+    """The kernels and arguments of real calls, made on tensors without memory."""
+
+    def empty(*size, dtype=dtype):
+        return torch.empty(size, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+
+    with recording(capability) as seen:
         head = empty(tokens, shape.hidden), empty(shape.vocabulary, shape.hidden), empty(tokens, dtype=torch.int64)
         edges = empty(900, dtype=torch.int64), empty(9, dtype=torch.int64), empty(900), empty(900)
         kernels.score_answers(*head, *edges, 0.66, "triton").weighted.sum().backward()

@@ -8,10 +8,10 @@ import pytest
 from pvminer_fast.annotations.examples import read_examples
 from pvminer_fast.annotations.tables import resolve
 from pvminer_fast.batching.dataset import load_examples
-from pvminer_fast.batching.steps import token_saving
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.cli import main
 from pvminer_fast.config import load_config
+from pvminer_fast.costs.saving import ample_arranger, token_saving
 from tests.annotations.support import MARKER, read_jsonl, triple, write_jsonl
 
 SAMPLE = read_jsonl(resolve("sample"))
@@ -102,9 +102,11 @@ def test_check_reports_the_data_without_weights_or_text(command, tiny_qwen, tmp_
         "1 Span(s) of test are not in their message: odd.",
     ]
     config = load_config("demo")
-    examples = load_examples(config.data.train, config, ChatTokenizer.load(str(model)))
-    assert (found["tokens_pairwise"], found["tokens_computed"]) == token_saving(examples, config)
-    assert f"computes {token_saving(examples, config, ranks=2).computed:,.0f} tokens" in shown
+    tokenizer = ChatTokenizer.load(str(model))
+    examples = load_examples(config.data.train, config, tokenizer)
+    one, two = (token_saving(examples, config, ample_arranger(config, tokenizer.source, ranks)) for ranks in (1, 2))
+    assert (found["tokens_pairwise"], found["tokens_computed"]) == one
+    assert f"computes {two.computed:,.0f} tokens" in shown
     assert all(text in shown for text in ("2 rank(s)", "SDOH: EconomicStability", *found["warnings"]))
     assert "Zebulon" not in shown
 
@@ -113,7 +115,7 @@ def test_commands_without_a_model_do_not_import_torch(command):
     script = """
 import sys
 from pvminer_fast.batching.dataset import load_examples
-from pvminer_fast.batching.steps import token_saving
+from pvminer_fast.costs.saving import token_saving
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.cli import app
 for line in sys.argv[1:]:

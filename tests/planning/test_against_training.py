@@ -1,14 +1,18 @@
 """The planner's memory and traffic, against real steps of the trainer on the CPU."""
 
 import json
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from benchmarks.cases.live_tensors import count_peak
-from pvminer_fast.models.memory import MemoryModel
+from benchmarks.report.planner import predicted_peak
+from pvminer_fast.models.memory import Batch, MemoryModel
 from pvminer_fast.models.shapes import MODELS, ModelShape
-from tests.support import launch
+from tests.planning.count_traffic import count_all
+from tests.support import forked
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="counts tensors and collectives on the CPU")
 
@@ -19,12 +23,12 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="counts tensor
         (ModelShape(5, 96, 352, 3, 1, 32, 1500, tied=True, qkv_bias=True, model_type="qwen2"), "tiny", "default"),
         (ModelShape(12, 64, 320, 4, 4, 16, 700, tied=False, qkv_bias=False), "tiny", "recompute"),
         (ModelShape(3, 160, 400, 5, 1, 32, 6000, tied=False, qkv_bias=False), "tiny", "all-weights"),
+        (ModelShape(7, 96, 352, 4, 2, 24, 900, tied=True, qkv_bias=False), "tiny", "cut"),
     ],
 )
 def test_peak_memory_is_predicted_within_a_tenth(one_rank, shape, workload, variant):
     seen = count_peak("fp32", shape, workload, variant)
-    model, largest = MemoryModel(**seen["memory_model"] | {"shape": shape}), seen["largest"]
-    predicted = model.peak(largest["tokens"], seen["recomputed_layers"], largest["rows"], seen["trunk"])
+    predicted = predicted_peak(SimpleNamespace(values=seen))
     assert predicted == pytest.approx(seen["peak_bytes"], rel=0.1)
 
 
@@ -33,20 +37,21 @@ def test_peak_memory_is_predicted_within_a_tenth(one_rank, shape, workload, vari
 @pytest.mark.parametrize("gib", [24, 80])
 def test_any_micro_batch_within_the_automatic_budget_fits(name, rank, gib):
     model, memory = MemoryModel(MODELS[name], rank, ranks=128, shard_weights=True), gib * 2**30
-    budget = model.token_budget(memory, instruction=3300)
+    budget = max(1, model.capacity(memory, model.shape.layers))
     for tokens in range(budget, 100, -997):
-        assert model.peak(tokens, model.recomputed_layers(memory, tokens)) <= 0.9 * memory
-    assert budget > 1 or model.peak(1000, model.shape.layers) > 0.9 * memory
+        assert model.peak(Batch.worst(tokens), model.recomputed_layers(memory, tokens)) <= 0.9 * memory
+    assert budget > 1 or model.peak(Batch.worst(1000), model.shape.layers) > 0.9 * memory
 
 
-def test_traffic_is_what_two_real_ranks_receive(tmp_path):
-    statuses, output = launch.finish(launch.start_ranks(2, "-m", "tests.planning.count_traffic", tmp_path / "out"))
-    assert statuses == [0, 0], output
+def test_traffic_is_what_four_real_ranks_receive_alone_and_in_groups_of_two(tmp_path):
+    statuses, output = forked.run(ranks=4, prepare=partial(count_all, tmp_path / "out"))
+    assert statuses == [0] * 4, output
     cases = json.loads((tmp_path / "out").read_text())
-    assert {case["micro_batches"] for case in cases} == {1, 2}
+    assert {case["passes"] for case in cases} == {1, 3}
+    assert sum(case["counted"]["gathered 2"] > 0 for case in cases) == 3
     for case in cases:
-        (gathered, reduced), (predicted_gathered, predicted_reduced) = case["counted"], case["predicted"]
-        assert reduced == predicted_reduced > 0
+        counted, predicted = case["counted"], case["predicted"]
+        assert counted["reduced 4"] == predicted["reduced 4"] > 0 and case["fetches_ahead"]
         # When all weights are trained and sharded, about one layer is still there from the forward pass.
-        kept = 0 if case["exact"] else 1.1 * case["layer"] * case["micro_batches"]
-        assert 0 <= predicted_gathered - gathered <= kept
+        kept = 0 if case["exact"] else 1.1 * case["layer"] * case["passes"]
+        assert all(0 <= predicted[name] - counted[name] <= kept for name in counted), case

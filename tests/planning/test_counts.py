@@ -52,12 +52,13 @@ def test_flops_are_what_pytorch_counts(rank):
 
 
 def test_a_trees_work_is_that_of_its_distinct_prefixes():
-    examples = make_examples(Workload(instruction=9, message=4, examples=3), vocabulary=50, count=3)
+    examples = make_examples(Workload(instruction=300, message=4, examples=3), vocabulary=50, count=3)
     sides = [(each.prompt.tolist(), answer.ids.tolist()) for each in examples for answer in each.answers]
     prefixes = {tuple((prompt + answer)[:end]) for prompt, answer in sides for end in range(1, len(prompt + answer))}
     edges = {tuple(prompt + answer[: end + 1]) for prompt, answer in sides for end in range(len(answer))}
     work = Work.of_tree(build_micro_batch(examples, ObjectiveConfig(name="dpo")).edges)
-    assert work == Work(len(prefixes), sum(map(len, prefixes)), len(edges))
+    unread = prefixes - {edge[:-1] for edge in edges}
+    assert work == Work(len(prefixes), sum(map(len, prefixes)), len(edges), len(unread), sum(map(len, unread)))
 
 
 @pytest.mark.parametrize(

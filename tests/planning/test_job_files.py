@@ -104,7 +104,7 @@ def test_the_time_limit_allows_for_sft_and_prediction_and_the_warning_for_a_chec
     pairs, on_pairs = written(f"data.train={write_pairs(tmp_path / 'pairs.jsonl')}")
     assert option(on_pairs, "time") == pytest.approx(35 + 90 * pairs["hours"], abs=2)
     usual = option(written("data.train=sample")[1], "time")
-    assert usual > option(on_pairs, "time") + 8  # eight predictions, with two loads
+    assert usual > option(on_pairs, "time") + 4  # SFT and the predictions, with two loads
     sft = written("objective.name=sft", "training.epochs=100")[0]["hours"]
     assert option(written("data.train=sample", "sft.epochs=103")[1], "time") - usual == pytest.approx(90 * sft, rel=0.1)
     assert option(written("lora=null")[1], "signal") > 300 + 96e9 / 0.5e9 > option(on_pairs, "signal") > 300
@@ -112,7 +112,7 @@ def test_the_time_limit_allows_for_sft_and_prediction_and_the_warning_for_a_chec
 
 def test_the_time_limit_allows_for_one_load_a_stage_however_many_adapters_are_scored(plan, tmp_path):
     def minutes(adapters):
-        settings = "data.train=sample", "predict.max_new_tokens=1", f"training.saved_adapters={adapters}"
+        settings = "data.train=sample", f"training.saved_adapters={adapters}"
         plan("--model", "llama-3.1-8b", "--gpus", 8, "--output", tmp_path / str(adapters), *settings)
         return option(tmp_path / str(adapters), "time")
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from pvminer_fast.batching.dataset import load_examples
-from pvminer_fast.batching.steps import token_saving
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.config import load_config
+from pvminer_fast.costs.saving import ample_arranger, token_saving
 
 
 def test_70b_does_not_fit_one_80_gb_gpu_and_fits_eight(plan):
@@ -33,8 +33,36 @@ def test_no_step_is_faster_than_the_data_sheet_allows(plan):
     assert steps < answer["hours"] < 1.3 * steps  # the reference pass is the rest
 
 
-def test_each_gpu_pays_for_the_instruction_so_more_stop_helping(plan):
-    fixed = plan("--model", "llama-3.1-8b", "--gpus", 4, "training.examples_per_step=8")
+def test_gpus_that_split_the_instruction_each_have_their_share_of_one_tree(plan):
+    answer = plan("--model", "llama-3.1-8b", "--gpus", 8, "training.examples_per_step=8")
+    one = answer["scaling"][0]
+    assert (one["instruction_gpus"], answer["instruction_gpus"], answer["bound"]) == (0, 8, "gpu")
+    assert 8 * answer["tokens_per_step"] == pytest.approx(one["tokens_per_step"], rel=0.1)
+    assert 4 < answer["pairs_per_second"] / one["pairs_per_second"] < 8
+    eager = plan("--model", "qwen2.5-1.5b", "--gpus", 4, "training.examples_per_step=8", "training.cuda_graphs=false")
+    assert eager["bound"] == "host" and any("Python" in line for line in eager["advice"])
+
+
+def test_the_whole_method_has_both_stages_and_its_predictions(plan):
+    def method(*arguments):
+        return plan("--model", "llama-3.1-8b", *arguments)["method"]
+
+    usual, sft = plan("--model", "llama-3.1-8b"), plan("--model", "llama-3.1-8b", "objective.name=sft")
+    assert usual["method"]["sft_hours"] == pytest.approx(sft["hours"], rel=0.02)  # from other sampled steps
+    assert usual["method"]["second_stage_hours"] == usual["hours"]
+    greedy = method("predict.samples=null")["prediction_hours"]
+    messages = 1100 * (2 * 3 * 0.1 + 2 * 0.1)  # three adapters of each stage on validation, and two models on test
+    assert 1 < greedy * 3600 / (messages * 140 * 2 * 7e9 / 989e12) < 6
+    assert (
+        usual["method"]["prediction_hours"] > greedy > method("predict.samples=null", "--gpus", 8)["prediction_hours"]
+    )
+    assert method("--workload", "chat") is None
+    split = plan("--model", "llama-3.3-70b", "--gpu", "l40s", "--gpus", 16, "--gpus-per-node", 2)
+    assert split["fits"] and not split["method"]["fits"] and any("`run` would not" in line for line in split["advice"])
+
+
+def test_where_each_gpu_pays_for_the_instruction_more_stop_helping(plan):
+    fixed = plan("--model", "llama-3.1-8b", "--gpus", 4, "training={examples_per_step: 8, share_instruction: false}")
     assert all(row["tokens_per_step"] > 3300 for row in fixed["scaling"])
     assert fixed["scaling"][-1]["pairs_per_second"] < 2.5 * fixed["scaling"][0]["pairs_per_second"]
     assert any("will not help" in line and "instruction" in line for line in fixed["advice"])
@@ -43,20 +71,26 @@ def test_each_gpu_pays_for_the_instruction_so_more_stop_helping(plan):
 
 
 def test_a_slow_network_matters_only_between_nodes(plan):
+    whole_cluster = "deepspeed.zero_optimization.zero_hpz_partition_size=1"
     fast, slow = (
-        plan("--model", "llama-3.3-70b", "--gpus", 8, "--interconnect", rate) for rate in (400, "ethernet-25")
+        plan("--model", "llama-3.3-70b", "--gpus", 8, "--interconnect", rate, whole_cluster)
+        for rate in (400, "ethernet-25")
     )
     assert fast["step_seconds"] == slow["step_seconds"]
     assert slow["scaling"][-1]["step_seconds"] > 5 * fast["scaling"][-1]["step_seconds"]
     assert any("communication" in line for line in slow["advice"])
+    default = plan("--model", "llama-3.3-70b", "--gpus", 16, "--interconnect", "ethernet-25")
+    assert default["gather_gpus"] == 8 and default["step_seconds"] < slow["scaling"][4]["step_seconds"] / 5
 
 
 def test_a_users_data_gives_the_tokens_that_training_would_compute(plan, user_config):
     config = load_config(user_config)
-    examples = load_examples(config.data.train, config, ChatTokenizer.load(config.model))
-    answer = plan("--config", user_config, "--gpus", 2)
+    tokenizer = ChatTokenizer.load(config.model)
+    examples = load_examples(config.data.train, config, tokenizer)
+    answer = plan("--config", user_config, "--gpus", 2, "training.share_instruction=true")
     assert (answer["examples"], answer["examples_per_step"]) == (len(examples), 8)
-    assert answer["token_saving"] == pytest.approx(token_saving(examples, config, ranks=2).ratio, rel=0.05)
+    saving = token_saving(examples, config, ample_arranger(config, tokenizer.source, 2))
+    assert answer["token_saving"] == pytest.approx(saving.ratio, rel=0.05)
 
 
 def test_a_model_is_a_folder_or_its_config_file(plan, tiny_llama):

@@ -13,6 +13,7 @@ from deepspeed.runtime.zero.utils import is_zero_param
 from transformers import AutoModelForCausalLM
 
 from pvminer_fast.batching.dataset import prepare_examples
+from pvminer_fast.batching.micro_batch import build_micro_batch
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.config import Config
 from pvminer_fast.config.schema import merge
@@ -48,9 +49,13 @@ def share_held(model):
 
 
 def start(settings):
+    """Beside the config's keys, `instructions` lists those that the examples take in turn."""
+    settings = dict(settings)
+    instructions = settings.pop("instructions", [pairs.INSTRUCTION])
+    given = [pairs.examples(instructions[at % len(instructions)])[at] for at in range(len(pairs.MESSAGES))]
     config = Config.model_validate(merge(BASE, settings))
     tokenizer = ChatTokenizer.load(config.model)
-    source, examples = tokenizer.source, prepare_examples(pairs.examples(), config, tokenizer)
+    source, examples = tokenizer.source, prepare_examples(given, config, tokenizer)
     setup = Setup.resolve(config, source.config, source.adapter_config)
     adapter = setup.adapter.load(source.adapter) if source.adapter else None
     loaded = load_model(source, setup)
@@ -85,7 +90,7 @@ def compare(settings):
     """The largest relative errors seen, and facts that show the scenario tested what it meant to."""
     trainer, plain = start(settings)
     result = {"loss": 0.0, "gradient": 0.0, "norm": 0.0, "losses": [], "micro_batches": 0, "gate_shares": []}
-    momentum = {}
+    momentum, tokens = {}, []
     for step in trainer.steps():
         copy_weights(trainer, plain)
         figures, wanted = trainer.step(step), plain.backward(step.examples)
@@ -103,7 +108,10 @@ def compare(settings):
         result["losses"].append(figures["loss"])
         result["gate_shares"].append(figures.get("gate/share"))
         result["micro_batches"] = max(result["micro_batches"], figures["micro_batches"])
+        one_tree = build_micro_batch(step.examples, trainer.config.objective).edges.tree
+        tokens.append(figures["tokens/computed"] / len(one_tree.tokens))
         result["facts"] = plain.check(figures)
+    result["tokens"], result["gather_ranks"] = max(tokens), trainer.setup.memory_model.gather_ranks
     result["share_held"] = max(trainer.share_loaded, share_held(trainer.model))
     copy_weights(trainer, plain)
     result["validation"] = plain.validation_error(trainer.validate(), trainer.validation)

@@ -5,6 +5,7 @@ import json
 from pvminer_fast.annotations.example import Example
 
 INSTRUCTION = "Label the message that the patient sent to the provider. Give each Code, Sub-code and Span.\n\n"
+TWO_INSTRUCTIONS = [INSTRUCTION, "Label the note that a nurse wrote at the bedside, and quote its words exactly.\n\n"]
 HELLO = ("PartnershipPatient", "salutation", "Hello")
 COST = ("SDOH", "EconomicStability", "cannot pay")
 THANKS = ("PartnershipPatient", "Appreciation/Gratitude", "Thank you")

@@ -6,14 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 from pvminer_fast.training.reference import example_key
-from tests.support import launch, lockstep
+from tests.support import launch, lockstep, pairs
 from tests.support.plain import with_lora
 from tests.support.tiny import save_tiny_model
 
 SHARDED = {"shard_weights": True}
+SHARING = {"share_instruction": True}
+CUT = {"tokens_per_micro_batch": 1, "max_steps": 2}
 SCENARIOS = {
     "lora": ("qwen", {}),
     "lora, sharded, one example a micro-batch": ("qwen", {"training": SHARDED | {"tokens_per_micro_batch": 1}}),
@@ -25,6 +28,11 @@ SCENARIOS = {
         {"lora": None, "objective": {"name": "sft"}, "training": SHARDED | {"recompute": True}},
     ),
     "all weights, whole, offloaded": ("llama", {"lora": None, "training": {"offload": "optimizer"}}),
+    "two instructions, cut": (
+        "adapter",
+        {"instructions": pairs.TWO_INSTRUCTIONS, "training": CUT | SHARING | {"recompute": True}},
+    ),
+    "nothing shared, cut": ("adapter", {"training": CUT | {"share_instruction": False}}),
 }
 
 
@@ -51,6 +59,9 @@ def assert_exact(result):
 def test_one_rank(one_rank, scenarios, name):
     result = lockstep.compare(scenarios[name])
     assert_exact(result)
+    assert (result["tokens"] < 1.1) == (
+        "nothing shared" not in name
+    ) or torch.cuda.is_available()  # as Python bounds it
     assert any(0 < share < 1 for share in result["gate_shares"])
     assert (result["micro_batches"] > 1) == ("tokens_per_micro_batch" in SCENARIOS[name][1].get("training", {}))
 
@@ -59,13 +70,15 @@ def test_one_rank(one_rank, scenarios, name):
 def test_two_ranks(on_two_ranks, name):
     """The second step has one example, so one rank runs a filler."""
     assert_exact(on_two_ranks[name])
+    assert (on_two_ranks[name]["tokens"] < 1.1) == ("nothing shared" not in name)
     if "sharded" in name:
         assert on_two_ranks[name]["share_held"] < 0.51
 
 
-@pytest.mark.parametrize("lora", [{"rank": 4, "alpha": 6}, None])
-def test_through_the_triton_kernels(one_rank, tiny_qwen, lora):
+@pytest.mark.parametrize(("lora", "budget"), [({"rank": 4, "alpha": 6}, 1), (None, "auto")])
+def test_through_the_triton_kernels(one_rank, tiny_qwen, lora, budget):
     training = SHARDED | {"kernels": "triton", "max_steps": 2, "examples_per_step": 2}
+    training |= {"tokens_per_micro_batch": budget, "share_instruction": True}
     assert_exact(lockstep.compare({"model": str(tiny_qwen), "lora": lora, "training": training}))
 
 

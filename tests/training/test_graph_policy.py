@@ -1,6 +1,8 @@
 """When sizes are recorded, replayed and given up, with stand-ins for what only a GPU has."""
 
+import itertools
 import weakref
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,23 +10,23 @@ import numpy as np
 import pytest
 import torch
 
-from pvminer_fast.batching.tree import build_tree
-from pvminer_fast.models.memory import MemoryModel
+from pvminer_fast.batching.edges import Side, build_edges
+from pvminer_fast.batching.hidden import TreeArrays, TreePass
+from pvminer_fast.models.graphs import GraphPool
+from pvminer_fast.models.memory import Batch, MemoryModel
 from pvminer_fast.models.shapes import MODELS
 from pvminer_fast.training import graphs
-from pvminer_fast.training.job_setup import Setup
 from pvminer_kernels import TreeLayout, tree_attention
-from tests.support import lockstep
+from tests.support import lockstep, pairs
+from tests.support.graphs import fake_cuda, replaying
 
 MEMORY = MemoryModel(MODELS["qwen2.5-1.5b"], 16)
 
 
 @pytest.fixture
-def cuda(monkeypatch):
-    fake = mock.MagicMock(**{"mem_get_info.return_value": [2**40], "memory_reserved.return_value": 0})
-    monkeypatch.setattr(graphs, "torch", SimpleNamespace(**vars(torch) | {"cuda": fake}))
-    monkeypatch.setattr(graphs, "GraphPool", mock.Mock())
-    return fake
+def cuda():
+    with fake_cuda() as fake:
+        yield fake
 
 
 @pytest.fixture
@@ -33,12 +35,14 @@ def run(cuda, monkeypatch):
 
     def record(self, size, adapter):
         size.graphs.append("recorded")
-        cuda.memory_reserved.return_value += MEMORY.activations(size.layout.size)
+        cuda.memory_reserved.return_value += MEMORY.activations(Batch.worst(size.tree.layouts[0].count))
 
     monkeypatch.setattr(graphs.DecoderGraphs, "_record", record)
     monkeypatch.setattr(graphs._Replay, "apply", lambda *_: "replayed")
     decoder = graphs.DecoderGraphs(lambda *_: "padded", SimpleNamespace(memory_model=MEMORY, free_memory=24 * 2**30))
-    return lambda tokens: decoder(torch.zeros(1), build_tree([np.arange(tokens)]))
+    return lambda tokens: decoder(
+        torch.zeros(1), build_edges([Side(np.arange(1), np.arange(tokens), np.arange(tokens))])
+    )
 
 
 def test_graphs_never_take_memory_that_a_micro_batch_needs(run):
@@ -56,7 +60,7 @@ def test_validation_is_never_replayed_and_gets_the_memory_that_it_needs(run, val
 
 
 def test_a_loss_keeps_no_graph_alive_after_its_backward():
-    size = graphs._Size(torch.zeros(1), None)
+    size = graphs._Size(None, 0)
     size.graphs = [mock.Mock(), mock.Mock()]
     size.adapter, size.hidden, size.upstream, size.gradient = torch.ones(4, 3)
     loss = graphs._Replay.apply(torch.ones(3, requires_grad=True), size).sum()
@@ -65,39 +69,38 @@ def test_a_loss_keeps_no_graph_alive_after_its_backward():
     assert size() is None
 
 
-def test_replayed_steps_have_the_exact_gradient(one_rank, tiny_qwen, cuda, monkeypatch):
-    """The stand-in for a graph runs the decoder again, on the tensors that a real one would have recorded."""
-    replays = []
-
-    def record(self, size, adapter):
-        size.adapter, size.upstream = torch.empty_like(adapter), adapter.new_empty(size.layout.size, 32)
-
-        @torch.enable_grad()
-        def forward():
-            replays.append(size)
-            size.leaf = size.adapter.detach().requires_grad_()
-            size.hidden = self._decoder(size.leaf, size.inputs, size.layout)
-
-        def backward():
-            (size.gradient,) = torch.autograd.grad(size.hidden, size.leaf, size.upstream)
-
-        size.graphs += [SimpleNamespace(replay=forward), SimpleNamespace(replay=backward)]
-
-    monkeypatch.setattr(graphs.DecoderGraphs, "_record", record)
-    monkeypatch.setattr(Setup, "uses_graphs", True)
-    result = lockstep.compare({"model": str(tiny_qwen), "training": {"max_steps": 6, "examples_per_step": 1}})
+def test_replayed_steps_have_the_exact_gradient(one_rank, tiny_qwen):
+    long = [pairs.INSTRUCTION * 3]  # so that the last layer leaves tokens out
+    settings = {"model": str(tiny_qwen), "instructions": long, "training": {"max_steps": 6, "examples_per_step": 1}}
+    with replaying() as replays:
+        result = lockstep.compare(settings)
     assert max(result["loss"], result["gradient"], result["validation"]) < 1e-4
-    assert len(replays) >= 2
+    assert sum(len(size.tree.read) > 0 for size in replays) >= 2
+
+
+def test_a_call_outside_the_graphs_is_made_at_its_place_in_each_replay(monkeypatch):
+    happened, numbers = [], itertools.count()
+    cuda = mock.MagicMock(CUDAGraph=lambda: mock.Mock(replay=partial(happened.append, next(numbers))))
+    monkeypatch.setattr("pvminer_fast.models.graphs.torch", SimpleNamespace(cuda=cuda))
+    pool, send = GraphPool(), partial(happened.append, "sent")
+    recording, _ = pool.record(lambda: [pool.outside(send), pool.outside(send)])
+    assert not happened
+    recording.replay()
+    pool.outside(send)
+    assert happened == [0, "sent", 1, "sent", 2, "sent"]
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 def test_an_overwritten_padded_layout_gives_the_new_trees_attention(device, backend):
-    first, second = (build_tree([np.arange(length), np.arange(150) % fork]) for length, fork in ((90, 70), (60, 40)))
-    (_, ends), (_, other_ends) = graphs.padded(first), graphs.padded(second)
-    query, key, value = torch.randn(3, len(ends), 1, 16, device=device)
-    layout, size = TreeLayout(ends, device), len(second.tokens)
-    tree_attention(query, key, value, layout, backend=backend)
-    layout.overwrite(other_ends)
+    def arrays(length, fork):
+        answers = np.arange(length), np.arange(150) % fork
+        return TreeArrays.of(build_edges([Side(np.arange(1), ids, np.arange(len(ids))) for ids in answers]))
+
+    first, second = arrays(90, 70), arrays(60, 40)
+    tree, size = TreePass(first.padded(), device), len(second.tokens)
+    query, key, value = torch.randn(3, tree.layouts[0].count, 1, 16, device=device)
+    tree_attention(query, key, value, tree.layouts[0], backend=backend)
+    tree.overwrite(second.padded())
     exact = TreeLayout(torch.from_numpy(second.subtree_end), device)
     wanted = tree_attention(query[:size], key[:size], value[:size], exact, backend="torch")
-    torch.testing.assert_close(tree_attention(query, key, value, layout, backend=backend)[:size], wanted)
+    torch.testing.assert_close(tree_attention(query, key, value, tree.layouts[0], backend=backend)[:size], wanted)

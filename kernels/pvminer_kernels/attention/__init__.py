@@ -48,7 +48,7 @@ def tree_attention(
         query, key, value = (torch.nn.functional.pad(tensor, (0, padding)) for tensor in (query, key, value))
     trunk_kernel = trunk_kernel if layout.trunk >= SHORTEST_TRUNK else None
     with launching_on(query):
-        output = _TreeAttention.apply(*map(Tensor.contiguous, (query, key, value)), layout, scale, trunk_kernel)
+        output = TreeAttention.apply(*map(Tensor.contiguous, (query, key, value)), layout, scale, trunk_kernel)
     return output[..., :size] if padding else output
 
 
@@ -65,7 +65,7 @@ def _launch(name: str, query: Tensor, key: Tensor, layout: TreeLayout, first: in
     getattr(kernels, name)[grid](query, key, *arguments, *tree, heads, key.shape[1], size, **tiles.arguments)
 
 
-class _TreeAttention(torch.autograd.Function):
+class TreeAttention(torch.autograd.Function):
     """The Triton kernels continue the online softmax, and the query gradient, from where the trunk kernel ends."""
 
     @staticmethod

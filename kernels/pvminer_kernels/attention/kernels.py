@@ -22,7 +22,7 @@ def _pointers(
 
 
 @triton.jit
-def _load(
+def load_tile(
     tensor: tl.tensor, start: int, count: int,
     LENGTH: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, MASKED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -31,7 +31,7 @@ def _load(
 
 
 @triton.jit
-def _store(tensor: tl.tensor, values: tl.tensor, start: int, count: int, HEADS: tl.constexpr) -> None:
+def store_tile(tensor: tl.tensor, values: tl.tensor, start: int, count: int, HEADS: tl.constexpr) -> None:
     inside = tl.arange(0, values.shape[0])[:, None] < count - start
     pointers = _pointers(tensor, start, values.shape[0], HEADS, values.shape[1])
     tl.store(pointers, values.to(tensor.dtype.element_ty), inside)
@@ -44,8 +44,8 @@ def _key_tile(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The unscaled scores of the queries against one tile of keys, and that tile's keys and values."""
     start = tl.multiple_of(start, COLUMNS)
-    keys = _load(key, start, size, COLUMNS, KEY_HEADS, queries.shape[1], MASKED)
-    values = _load(value, start, size, COLUMNS, KEY_HEADS, queries.shape[1], MASKED)
+    keys = load_tile(key, start, size, COLUMNS, KEY_HEADS, queries.shape[1], MASKED)
+    values = load_tile(value, start, size, COLUMNS, KEY_HEADS, queries.shape[1], MASKED)
     scores = tl.dot(queries, keys.T, input_precision="ieee")
     if MASKED:
         columns = start + tl.arange(0, COLUMNS)
@@ -68,7 +68,7 @@ def softmax_step(
 
 
 @triton.jit
-def _query_tile(
+def query_tile(
     visits: tl.tensor, count: int, size: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[int, tl.tensor]:
     """This program's first query, and its row of `visits`."""
@@ -85,14 +85,14 @@ def attention(
     head = tl.program_id(0)
     key += head // (HEADS // KEY_HEADS) * SIZE
     value += head // (HEADS // KEY_HEADS) * SIZE
-    start, visits = _query_tile(visits, count, size, ROWS, COLUMNS)
+    start, visits = query_tile(visits, count, size, ROWS, COLUMNS)
     rows = start + tl.arange(0, ROWS)
     log_sum_exp += head * count + rows
-    queries = _load(query + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
+    queries = load_tile(query + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
     scale *= LOG2_E
 
     resumed = tl.where(first > 0, count, 0)
-    total = _load(output + head * SIZE, start, resumed, ROWS, HEADS, SIZE, True).to(tl.float32)
+    total = load_tile(output + head * SIZE, start, resumed, ROWS, HEADS, SIZE, True).to(tl.float32)
     peak = tl.load(log_sum_exp, rows < resumed, -1e30) * LOG2_E  # finite, as a row may see nothing of a tile
     mass = tl.full((ROWS,), 1.0, tl.float32)
     for masked in tl.static_range(2):
@@ -102,7 +102,7 @@ def attention(
                 queries, rows, key, value, seen_from, seen_to, at, size, KEY_HEADS, COLUMNS, masked
             )
             peak, mass, total = softmax_step(scores, values, scale, peak, mass, total)
-    _store(output + head * SIZE, total * (1 / mass)[:, None], start, count, HEADS)
+    store_tile(output + head * SIZE, total * (1 / mass)[:, None], start, count, HEADS)
     tl.store(log_sum_exp, (peak + tl.log2(mass)) / LOG2_E, rows < count)
 
 
@@ -117,11 +117,11 @@ def attention_queries(
     head = tl.program_id(0)
     key += head // (HEADS // KEY_HEADS) * SIZE
     value += head // (HEADS // KEY_HEADS) * SIZE
-    start, visits = _query_tile(visits, count, size, ROWS, COLUMNS)
+    start, visits = query_tile(visits, count, size, ROWS, COLUMNS)
     rows = start + tl.arange(0, ROWS)
-    queries = _load(query + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
-    d_outputs = _load(upstream + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
-    outputs = _load(output + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
+    queries = load_tile(query + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
+    d_outputs = load_tile(upstream + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
+    outputs = load_tile(output + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
     delta = tl.sum(outputs.to(tl.float32) * d_outputs.to(tl.float32), 1)
     tl.store(deltas + head * count + rows, delta, rows < count)
     normaliser = tl.load(log_sum_exp + head * count + rows, rows < count, 0.0) * LOG2_E
@@ -136,8 +136,8 @@ def attention_queries(
             weights = tl.exp2(scores * (scale * LOG2_E) - normaliser[:, None])
             d_scores = weights * (tl.dot(d_outputs, values.T, input_precision="ieee") - delta[:, None])
             total = tl.dot(d_scores.to(keys.dtype), keys, total, input_precision="ieee")
-    from_trunk = _load(d_query + head * SIZE, start, tl.where(first > 0, count, 0), ROWS, HEADS, SIZE, True)
-    _store(d_query + head * SIZE, total * scale + from_trunk.to(tl.float32), start, count, HEADS)
+    from_trunk = load_tile(d_query + head * SIZE, start, tl.where(first > 0, count, 0), ROWS, HEADS, SIZE, True)
+    store_tile(d_query + head * SIZE, total * scale + from_trunk.to(tl.float32), start, count, HEADS)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -158,8 +158,8 @@ def attention_keys(
     deltas += head * count
     start = first + tl.program_id(1) * COLUMNS
     columns = start + tl.arange(0, COLUMNS)
-    keys = _load(key + head // (HEADS // KEY_HEADS) * SIZE, start, size, COLUMNS, KEY_HEADS, SIZE, True)
-    values = _load(value + head // (HEADS // KEY_HEADS) * SIZE, start, size, COLUMNS, KEY_HEADS, SIZE, True)
+    keys = load_tile(key + head // (HEADS // KEY_HEADS) * SIZE, start, size, COLUMNS, KEY_HEADS, SIZE, True)
+    values = load_tile(value + head // (HEADS // KEY_HEADS) * SIZE, start, size, COLUMNS, KEY_HEADS, SIZE, True)
     firsts = tl.load(seen_from + columns, columns < size, count)
     ends = tl.load(seen_to + columns, columns < size, 0)
 
@@ -170,8 +170,8 @@ def attention_keys(
     d_values = tl.zeros((COLUMNS, SIZE), tl.float32)
     for offset in range(0, tl.max(ends) - begin, ROWS):
         places = offset + tl.arange(0, ROWS)
-        queries = _load(query, begin + offset, count, ROWS, HEADS, SIZE, True)
-        d_outputs = _load(upstream, begin + offset, count, ROWS, HEADS, SIZE, True)
+        queries = load_tile(query, begin + offset, count, ROWS, HEADS, SIZE, True)
+        d_outputs = load_tile(upstream, begin + offset, count, ROWS, HEADS, SIZE, True)
         normaliser = tl.load(log_sum_exp + begin + places, places < count - begin, 0.0) * LOG2_E
         delta = tl.load(deltas + begin + places, places < count - begin, 0.0)
         weights = tl.exp2(tl.dot(keys, queries.T, input_precision="ieee") * (scale * LOG2_E) - normaliser[None, :])
@@ -179,5 +179,5 @@ def attention_keys(
         d_scores = weights * (tl.dot(values, d_outputs.T, input_precision="ieee") - delta[None, :])
         d_values = tl.dot(weights.to(values.dtype), d_outputs, d_values, input_precision="ieee")
         d_keys = tl.dot(d_scores.to(keys.dtype), queries, d_keys, input_precision="ieee")
-    _store(d_key + head * SIZE, d_keys * scale, start - first, size - first, HEADS)
-    _store(d_value + head * SIZE, d_values, start - first, size - first, HEADS)
+    store_tile(d_key + head * SIZE, d_keys * scale, start - first, size - first, HEADS)
+    store_tile(d_value + head * SIZE, d_values, start - first, size - first, HEADS)
