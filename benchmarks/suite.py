@@ -13,7 +13,7 @@ from pvminer_fast.errors import UserError
 
 SMALL, MIDDLE, LARGE, HUGE = "qwen2.5-1.5b", "llama-3.2-3b", "llama-3.1-8b", "llama-3.3-70b"
 MAIN_WORKLOADS = ("pv-miner", "short", "chat")
-RELEASE = "4f82b62"  # the commit whose decoder is a peer
+RELEASE = "4f82b62"  # the commit whose decoder and trainer are peers
 _ABLATIONS = ("dpo", "no-tree", "torch-head", "torch-layers", "torch-attention", "no-graphs")
 _EQUAL_MEMORY = [("even", "no-recompute"), ("even", "recompute")]
 
@@ -49,13 +49,22 @@ def llama_servers() -> list[str]:
     return [str(Path(found).absolute()) for found in map(shutil.which, named or ["llama-server"]) if found]
 
 
+def _lacking_release() -> str:
+    without_history, _ = subprocess.getstatusoutput(f"git -C '{ROOT}' cat-file -e {RELEASE}")
+    return f"commit {RELEASE}" if without_history else ""
+
+
+def _rank(model: str, seconds: float, workload: str, variant: str) -> Case:
+    arguments = {"model": model, "workload": workload, "count": 8, "variant": variant}
+    return Case(f"rank/{model}", ".our_steps:one_rank_of_many", seconds, arguments)
+
+
 def _predictions(model: str, seconds: Mapping[str, float], **arguments: Any) -> list[Case]:
     """A case for each side in `seconds`. The arguments are those of `prediction.method.measure`."""
     servers = llama_servers()
-    without_history, _ = subprocess.getstatusoutput(f"git -C '{ROOT}' cat-file -e {RELEASE}")
     sides: dict[str, tuple[str, dict[str, Any], tuple[str, ...], str]] = {
         "ours": ("ours:ours", {}, (), ""),
-        "release": ("earlier:earlier", {"commit": RELEASE}, (), f"commit {RELEASE}" if without_history else ""),
+        "release": ("earlier:earlier", {"commit": RELEASE}, (), _lacking_release()),
         "generate_batch": ("continuous:generate_batch", {}, (), ""),
         "llama.cpp": ("llama_server:llama_server", {"programs": servers}, ("gguf",), "" if servers else "llama-server"),
     }
@@ -95,7 +104,7 @@ def _settings(messages: int) -> list[tuple[str, int]]:
 
 def gpu_cases() -> list[Case]:
     sizes = [("pv-miner-3", "default"), ("pv-miner-96", "default")]
-    layouts = [("pv-miner", variant) for variant in ("recompute", "sharded", "all-weights")]
+    layouts = [("pv-miner", variant) for variant in ("recompute", "sharded", "all-weights", "cut")]
     profiled = [(SMALL, "pv-miner"), (SMALL, "chat"), (LARGE, "pv-miner")]
     limits = (0.5, 4, 15)
     others = _predictions(SMALL, {"ours": 45, "generate_batch": 80}, runs=_settings(3000)[1:], limits=limits)
@@ -118,7 +127,8 @@ def gpu_cases() -> list[Case]:
         _head("peers", 40, ["trl", "eager", "liger"], packages=("trl",)),
         _ours("sizes", 18, SMALL, sizes + _EQUAL_MEMORY, 4),
         _ours("sizes", 30, LARGE, sizes + _EQUAL_MEMORY, 4),
-        Case("rank/" + HUGE, ".our_steps:one_rank_of_many", 40, {"model": HUGE, "workload": "pv-miner", "count": 8}),
+        _rank(LARGE, 25, "pv-miner-3", "default"),
+        _rank(HUGE, 40, "pv-miner", "sharded"),
         _ours("slices", 50, HUGE, [(workload, "default") for workload in MAIN_WORKLOADS], 6, depths=(2, 4, 8)),
         _ours("ablation", 40, SMALL, [("pv-miner", variant) for variant in _ABLATIONS], 4),
         Case("attention", ".attention:attention", 15, {"models": (SMALL, LARGE), "workloads": MAIN_WORKLOADS}),
@@ -140,6 +150,8 @@ def cpu_cases() -> list[Case]:
         (model, None, "chat", "default"),
         (model, None, "pv-miner", "recompute"),
         (model, None, "pv-miner-3", "all-weights"),
+        (model, 6, "pv-miner", "cut"),
+        (model, 6, "pv-miner", "cut-recompute"),
         ("narrow", None, "pv-miner", "default"),
         ("narrow", None, "short", "recompute"),
         ("narrow", 10, "chat", "all-weights"),
@@ -147,6 +159,8 @@ def cpu_cases() -> list[Case]:
         (MIDDLE, 1, "tiny", "default"),
     ]
     sharded = [(model, 8, "tiny", variant) for variant in ("sharded", "all-weights", "all-weights-sharded")]
+    sharded += [(model, 6, "pv-miner-3", variant) for variant in ("apart", "default", "sharded")]
+    sharing = {"commit": RELEASE, "model": model, "layers": 10, "budget": 4400, "repeats": 5}
     predicting = {"ours": 250, "generate_batch": 300, "llama.cpp": 240, "release": 160}
     target = ".live_tensors:live_tensors"
     return [
@@ -157,9 +171,11 @@ def cpu_cases() -> list[Case]:
         *_rewards(model, (250, 1000), (4, 1)),
         _ours("ablation", 30, model, [("pv-miner", "dpo")], 2),
         Case("loop", ".loop:loop", 60, {"model": "narrow", "workload": "tiny-chat"}),
+        Case("sharing", ".sharing:sharing", 600, sharing, lacking=_lacking_release()),
+        Case("host", ".host:host", 40, {"model": "narrow", "count": 8}),
         Case("flops", ".flops:flops", 45, {"model": model, "workloads": MAIN_WORKLOADS}),
-        Case("memory/one-rank", target, 240, {"runs": counted}),
-        Case("memory/eight-ranks", target, 40, {"runs": sharded, "count": 8}),
+        Case("memory/one-rank", target, 300, {"runs": counted}),
+        Case("memory/eight-ranks", target, 90, {"runs": sharded, "count": 8}),
     ]
 
 
@@ -174,7 +190,7 @@ def smoke_cases() -> list[Case]:
         _head("all", 10, ["ours", "trl", "eager"], packages=("trl",), models=["tiny"], rows=64, workload="tiny"),
         Case("attention", ".attention:attention", 10, {"models": ["tiny"], "workloads": workloads}),
         Case("profile", ".profiling:profiles", 10, {"runs": [("tiny", "tiny")]}),
-        Case("rank/tiny", ".our_steps:one_rank_of_many", 10, {"model": "tiny", "workload": "tiny", "count": 8}),
+        _rank("tiny", 10, "tiny", "sharded"),
         Case("job/tiny", ".job:job", 20, {"model": "tiny", "workload": "tiny", "examples": 4}),
         *_predictions("tiny", predicting, runs=[("tiny", 2)], limits=(0, 0, 60)),
         *_rewards("tiny", (15, 15), (1, 1), workloads=["tiny"], messages=1),

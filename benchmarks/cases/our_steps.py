@@ -209,14 +209,16 @@ def skip_reference(trainer: Trainer) -> None:
     trainer.reference = {each: [np.zeros(len(ids)) for ids, _ in each.answers] for each in trainer.examples}
 
 
-def one_rank_of_many(recorder: Recorder, model: str, workload: str, count: int) -> None:
+def one_rank_of_many(recorder: Recorder, model: str, workload: str, count: int, variant: str = "sharded") -> None:
     """Its memory is real, and its time lacks all communication."""
     pretend_ranks(count)
     shape = model_shape(model)
+    named = {"model": model, "layers": shape.layers, "workload": workload, "variant": variant, "of": count}
     with (
         ranks.process_group(),
-        recorder.measuring("rank", model=model, layers=shape.layers, workload=workload, of=count) as row,
-        open_trainer(recorder.precision, shape, workload, VARIANTS["sharded"], steps=3) as trainer,
+        recorder.measuring("rank", **named) as row,
+        open_trainer(recorder.precision, shape, workload, VARIANTS[variant], _GRAPH_WARM_UPS + 8) as trainer,
     ):
         skip_reference(trainer)
-        _time_steps(row, trainer, WORKLOADS[workload].pairs * count, warm_ups=1, repeats=2)
+        warm_ups, repeats = (_GRAPH_WARM_UPS, 8) if _replays(trainer) else (1, 2)
+        _time_steps(row, trainer, WORKLOADS[workload].pairs * count, warm_ups, repeats)

@@ -19,6 +19,7 @@ WORKLOADS = workloads.WORKLOADS | {
     # Four pairs as separate sequences and five as trees are both 5,120 tokens.
     "even": Workload(instruction=0, message=256, examples=5, triples=False, answer=384, variation=0),
     "tiny": Workload(instruction=64, message=8, examples=2),
+    "tiny-shared": Workload(instruction=16, message=4, examples=1, triples=False, answer=6),
     "tiny-chat": Workload(instruction=0, message=8, examples=2, triples=False, answer=12),
 }
 

@@ -46,9 +46,8 @@ def _projected(rows: Sequence[Result]) -> Section:
     usable = usable_rows(rows)
     calibration = Calibration(fit(Speed(), usable, Cluster.named("h100")), usable, "the results above")
     projections = planner.project(calibration)
-    return Section(
-        "Projections", calibration.describe(), plots.scaling(projections), [planner.planning_table(projections)]
-    )
+    tables = [planner.scaling_table(calibration), planner.planning_table(projections)]
+    return Section("Projections", calibration.describe(), plots.scaling(projections), tables)
 
 
 def _plain(text: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from benchmarks.report.tables import MIB, Line, Table, job_of
-from pvminer_fast.commands.plan_tables import figure
+from pvminer_fast.commands.plan_tables import BOUNDS, figure
 from pvminer_fast.costs.footprint import Footprint
 from pvminer_fast.costs.hardware import GPU_ALIASES, Cluster
 from pvminer_fast.costs.speed import Speed
@@ -16,6 +16,11 @@ from pvminer_fast.planning.plan import GPU_COUNTS
 from pvminer_fast.planning.results import Result, latest
 
 Projections = dict[str, dict[str, list[Estimate]]]  # by model, then by GPU
+_PLANNED_GPUS = ("a100", "b200", "h100", "h200", "l40s", "rtx4090")
+_SCALED = [  # messages a step, and two numbers of GPUs
+    *((model, 8, 1, 8) for model in ("qwen2.5-1.5b", "llama-3.1-8b")),
+    *(("llama-3.3-70b", messages, 8, 16) for messages in (8, 16, 32, 64, 128)),
+]
 
 
 def predicted_peak(row: Result) -> float:
@@ -66,7 +71,7 @@ def project(calibration: Calibration) -> Projections:
     return {
         model: {
             gpu: [estimate(job, Cluster.named(gpu, count), calibration.speed) for count in GPU_COUNTS]
-            for gpu in GPU_ALIASES.values()
+            for gpu in map(GPU_ALIASES.__getitem__, _PLANNED_GPUS)
         }
         for model, job in jobs.items()
     }
@@ -83,6 +88,36 @@ def planning_table(projections: Projections) -> Table:
     ]
     note = (
         "Projected pairs/s, with peak GiB a GPU in brackets. The `pv-miner` workload with 8 examples (24 pairs) for "
-        "each GPU, LoRA rank 16, bf16, and 400 Gb/s InfiniBand between nodes of 8 GPUs (4 for the L40S)."
+        "each GPU, LoRA rank 16, bf16, and 400 Gb/s InfiniBand between nodes of 8 GPUs (4 for cards without NVLink)."
     )
     return Table("Planning table", note, lines)
+
+
+def scaling_table(calibration: Calibration) -> Table:
+    def planned(model: str, gpus: int, messages: int, shared: str = "auto") -> Estimate:
+        overrides = f"training.examples_per_step={messages}", f"training.share_instruction={shared}"
+        return estimate(describe_job(model, overrides=overrides), Cluster.named("h100", gpus), calibration.speed)
+
+    lines = []
+    for model, messages, fewer, more in _SCALED:
+        before, after, apart = (
+            planned(model, *each) for each in ((fewer, messages), (more, messages), (more, messages, "false"))
+        )
+        lines.append({
+            "Model": model,
+            "Messages a step": str(messages),
+            "GPUs": f"{more} against {fewer}",
+            "Step, s": f"{figure(after.step_seconds)} against {figure(before.step_seconds)}",
+            "Speed (projected)": f"{before.step_seconds / after.step_seconds:.1f}x",
+            "Without sharing": f"{before.step_seconds / apart.step_seconds:.1f}x",
+            "Tokens a GPU": figure(after.tokens_per_step),
+            "Python": f"{after.host_share:.0%}",
+            "Communication": f"{after.communication_share:.0%}",
+            "Bound by": BOUNDS[after.bound],
+        })  # fmt: skip
+    note = (
+        "Projected for H100s on the `pv-miner` workload, with the same step on both numbers of GPUs. Without sharing, "
+        "the larger number has `share_instruction: false`. The last four columns are of the larger number: Python and "
+        "Communication are the shares of a step in which its GPUs wait for them."
+    )
+    return Table("More GPUs for the same step", note, lines)

@@ -8,6 +8,7 @@ from benchmarks.report.comparison import Comparison, beside, comparisons, pairs_
 from benchmarks.report.lines import Line, Rows, finished, job_of, spread_of
 from benchmarks.report.prediction import against_peers, our_prediction, whole_runs
 from benchmarks.report.reward import reward_steps
+from benchmarks.report.sharing import host_parts, shared_steps
 from pvminer_fast.commands.plan_tables import figure
 from pvminer_fast.costs.hardware import GIB
 from pvminer_fast.planning.results import Result, latest
@@ -261,6 +262,18 @@ _TABLES: list[tuple[str, Callable[[Rows], Iterator[Line]], str]] = [
         "Attention",
         _attention,
         "One layer, forward and backward, against the fastest dense kernel on separate sequences.",
+    ),
+    (
+        "The instruction once a step",
+        shared_steps,
+        "The sides take their steps in turn. Two ranks have a core each. Speed is against the first side with as many "
+        "ranks: the median over the steps, and the range. Difference is in the loss and the gradient's norm.",
+    ),
+    (
+        "Python's time on one rank of eight",
+        host_parts,
+        "The first two parts are for 8 messages under the instruction. The steps have next to no arithmetic, and the "
+        "collectives send nothing.",
     ),
     ("Candidates", _candidates, "One layer's kernels, without their launches. Speed is against the present way."),
     ("One rank of many", _ranks, "Measured under a process group that sends nothing."),

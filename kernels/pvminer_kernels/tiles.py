@@ -39,6 +39,13 @@ PORTABLE = {
     "swiglu": Tiles(64, 64, 4, 1),
     "swiglu_backward": Tiles(32, 64, 4, 2),
 }
+# For heads wider than 128, at which the tiles above spill. Chosen by compiling, not by timing.
+WIDE_HEADS = {
+    "attention": Tiles(64, 32, 8, 2),
+    "attention_queries": Tiles(32, 32, 8, 2),
+    "attention_keys": Tiles(16, 32, 8, 2),
+    "paged_attention": Tiles(64, 32, 8, 2),
+}
 # Exact fp32 products cannot use tensor cores, so their operands sit in registers.
 EXACT = {
     "head": Tiles(32, 64, 8, 2),
@@ -58,7 +65,10 @@ def generation(device: torch.device) -> int:
 
 
 def tiles_for(kernel: str, like: Tensor) -> Tiles:
+    """For attention, `like` is the queries."""
     major = generation(like.device)
     if major and like.dtype == torch.float32:
         return EXACT[kernel]
+    if kernel in WIDE_HEADS and like.shape[-1] > 128:
+        return WIDE_HEADS[kernel]
     return (HOPPER if major in (0, 9) else PORTABLE)[kernel]

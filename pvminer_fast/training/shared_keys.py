@@ -34,7 +34,7 @@ class SharedKeys:
         """One rank's slice and the team's. Every layer uses the same two, since a CUDA graph keeps them for good."""
         if name not in self._buffers:
             team = like.new_empty(self._team * width, *like.shape[1:])
-            self._buffers[name] = team if self._group is None else torch.empty_like(team[:width]), team
+            self._buffers[name] = team if self._group is None else torch.zeros_like(team[:width]), team
         return self._buffers[name]
 
     def gather(self, own: Tensor, sent: Tensor, order: Tensor) -> Tensor:

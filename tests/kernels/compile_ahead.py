@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -20,6 +21,8 @@ from triton.runtime.jit import create_function_from_signature
 import pvminer_kernels as kernels
 from pvminer_fast.models.shapes import MODELS
 from pvminer_kernels.probe import branching_tree, samples_of_messages
+
+SHAPES = MODELS | {"wide-heads": replace(MODELS["llama-3.1-8b"], heads=8, kv_heads=4, head_size=256)}
 
 
 @contextmanager
@@ -96,6 +99,6 @@ def resources(compiled):
 if __name__ == "__main__":
     capability, dtype, models = int(sys.argv[1]), getattr(torch, sys.argv[2]), sys.argv[3:]
     for model in models:
-        builds = [compile_launch(*launch, capability) for launch in launches(MODELS[model], dtype, capability)]
+        builds = [compile_launch(*launch, capability) for launch in launches(SHAPES[model], dtype, capability)]
         for build in {build.hash: build for build in builds}.values():
             print(json.dumps({"model": model} | resources(build)), flush=True)

@@ -43,8 +43,9 @@ def test_outputs_and_gradients_match_float64(device, backend, tree):
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])
-def test_fp16_and_an_odd_head_size(device, backend):
-    assert Probe(device, torch.float16, backend).attention(3, 1, 24, branching_tree(140, [40, 30])).passed
+@pytest.mark.parametrize(("heads", "size"), [(3, 24), (1, 256)])
+def test_fp16_and_an_odd_or_wide_head(device, backend, heads, size):
+    assert Probe(device, torch.float16, backend).attention(heads, 1, size, branching_tree(140, [40, 30])).passed
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])

@@ -25,7 +25,10 @@ def compile_all(capability, dtype, models):
     return builds
 
 
-@pytest.mark.parametrize(("capability", "models"), [(80, MODELS), (90, MODELS), (100, MODELS), (89, ["llama-3.1-8b"])])
+@pytest.mark.parametrize(
+    ("capability", "models"),
+    [(80, MODELS), (90, [*MODELS, "wide-heads"]), (100, MODELS), (89, ["llama-3.1-8b", "wide-heads"])],
+)
 def test_bf16_fits_without_spills_and_uses_tensor_cores(capability, models):
     builds = compile_all(capability, "bfloat16", models)
     assert [build for build in builds if build["has_dot"] != build["tensor_cores"]] == []

@@ -1,7 +1,6 @@
 """The decoder of an earlier commit of this project, in a process that imports that commit's code."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -15,8 +14,8 @@ from benchmarks.cases import models
 from benchmarks.cases.prediction.method import Decode, Outcome, Side, measure
 from benchmarks.cases.prediction.tasks import Task
 from benchmarks.cases.setups import MODELS
+from benchmarks.harness.history import importing, unpack
 from benchmarks.harness.recorder import Recorder
-from benchmarks.harness.runner import ROOT
 
 # Written against that commit's interface. It answers each line of its input with one of output.
 _DRIVER = """
@@ -47,10 +46,9 @@ def _choices(task: Task) -> dict[str, list[Any]]:
 
 def earlier(recorder: Recorder, commit: str, model: str, **more: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", commit, "pvminer_fast", "kernels"], cwd=ROOT)
-        subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+        unpack(commit, Path(folder))
         models.seeded_model(MODELS[model], recorder.dtype).save_pretrained(Path(folder, "model"))
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([folder, str(Path(folder, "kernels"))])}
+        environment = importing(Path(folder))
         command, pipe = [sys.executable, "-c", _DRIVER], subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=folder, env=environment) as driver:
             measure(recorder, Side(f"commit {commit}", partial(_driving, driver), _choices), model, **more)
