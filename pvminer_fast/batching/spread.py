@@ -41,7 +41,8 @@ class Spread:
         return self.loads
 
     def part(self, place: int, rank: int) -> Part | None:
-        return self.sharing and self.sharing.part(rank, place, len(self.groups), int(self.at_once[place, rank]))
+        at_once = int(self.at_once[place, rank])
+        return self.sharing.part(rank, place, len(self.groups), at_once) if self.sharing else None
 
     def of_rank(self, rank: int) -> list[tuple[Examples, Part | None]]:
         return [(groups[rank], self.part(place, rank)) for place, groups in enumerate(self.groups)]
@@ -107,6 +108,6 @@ class Spreader:
             else:
                 filled = sum(map(bool, members))
                 places = np.lexsort([[not own for own in members], -loads])[: filled + -filled % ranks]
-                places = places.reshape(-1, ranks)
-                return [[members[index] for index in row] for row in places], loads[places]
+                table = places.reshape(-1, ranks)
+                return [[members[index] for index in row] for row in table.tolist()], loads[table]
         raise AssertionError("unreachable: with a micro-batch for each example, all fit")

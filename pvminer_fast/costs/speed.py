@@ -12,7 +12,10 @@ from pvminer_fast.models.shapes import ModelShape
 HIDDEN_SHARE = 0.5  # assumed: of the shorter of computing and gathering sharded weights, what the longer one hides
 FP32_SLOWDOWN = 15  # exact fp32 products cannot use tensor cores
 HOST_BOUND = 8e11  # tokens x a layer's weights, below which a Hopper GPU ends a layer before Python has launched it
-PAUSE_SECONDS = 1e-4  # assumed: the host's time for one collective and the next piece of a CUDA graph
+# The host's time where CUDA graphs replay the layers, as so many passes through a layer without them. Both are
+# estimates from the `host` benchmark.
+AROUND_LAYERS = 5  # for the head, the loss and ZeRO-3's hooks, in each pass
+PAUSE = 0.03  # for one collective, and the next piece of the graph
 
 
 def host_bound(shape: ModelShape, tokens: float) -> bool:
@@ -69,8 +72,10 @@ class Speed(NamedTuple):
         flops = projections + again * forward[0], attention + again * forward[1], head
         gpu = self._on_gpu(load, cluster, flops, 2 + again, model.optimizer())
         replayed = load.graphs and model.lora_rank and not (model.shard_weights or again or load.exchange.held)
-        pauses = 2 * model.shape.layers * PAUSE_SECONDS * (load.exchange.team > 1)
-        host = self.fixed + max(0, (pauses if replayed and self.host else self._on_host(load, 2 + again)) - gpu)
+        pauses = 2 * model.shape.layers * PAUSE * (load.exchange.team > 1)
+        launching = self.host * AROUND_LAYERS * load.passes
+        launching += self.host * pauses if replayed else self._on_host(load, 2 + again)
+        host = self.fixed + max(0, launching - gpu)
         *zero, keys, key_gradients = (flow.seconds(cluster) for flow in step_traffic(model, load.passes, load.exchange))
         return self._with_traffic(gpu, host, sum(zero), keys + key_gradients, model)
 

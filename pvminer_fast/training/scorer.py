@@ -62,7 +62,8 @@ class Scorer(nn.Module):
         """What a CUDA graph records. It has no trunk kernel, as trees of one size differ in their trunk's length."""
         assert self.lora
         self.lora.bind(adapter)
-        return tree.run(self._decoder, self._last, keys and keys.for_pass(True), backend=self.setup.kernels.attention)
+        shared = keys.for_pass(first=True) if keys else None
+        return tree.run(self._decoder, self._last, shared, backend=self.setup.kernels.attention)
 
     def _shared_keys(self, part: Part) -> Callable[..., Tensor]:
         keys = self._keys if part.place else SharedKeys(ranks.team(part.team))

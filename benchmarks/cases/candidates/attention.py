@@ -67,7 +67,7 @@ class _OneBackward(TreeAttention):
     """The queries' gradient is added up with atomics, so a resumed job would no longer repeat its rounding."""
 
     @staticmethod
-    def forward(context: Any, *arguments: Any) -> Tensor:  # type: ignore[override]
+    def forward(context: Any, *arguments: Any) -> Tensor:
         *rest, context.tiles = arguments
         return TreeAttention.forward(context, *rest, None)  # type: ignore[call-arg]
 
