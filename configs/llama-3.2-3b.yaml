@@ -1,4 +1,4 @@
-# One GPU. With more, give each at least 8 examples a step: every rank computes the instruction itself.
+# One GPU, or several of one node under `deepspeed`, which then split the instruction.
 #   pvminer-fast train --config configs/llama-3.2-3b.yaml model=SFT_ADAPTER data.train=PAIRS
 model: meta-llama/Llama-3.2-3B-Instruct
 output_dir: runs/llama-3.2-3b

@@ -1,4 +1,4 @@
-# One GPU. With more, give each at least 8 examples a step: every rank computes the instruction itself.
+# One GPU, or several of one node under `deepspeed`, which then split the instruction.
 #   pvminer-fast train --config configs/qwen2.5-1.5b.yaml model=SFT_ADAPTER data.train=PAIRS
 model: Qwen/Qwen2.5-1.5B-Instruct
 output_dir: runs/qwen2.5-1.5b
