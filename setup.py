@@ -17,6 +17,7 @@ setup(
     package_data={"": ["py.typed", "**/*.yaml", "**/*.json", "**/*.jsonl", "**/*.jinja", "**/*.md"]},
     install_requires=[
         "accelerate>=1.15",
+        "bitsandbytes>=0.49",
         "charset-normalizer>=3.4",
         "datasets>=4.8",
         "deepspeed>=0.20.4,<0.21",

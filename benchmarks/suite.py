@@ -104,7 +104,7 @@ def _settings(messages: int) -> list[tuple[str, int]]:
 
 def gpu_cases() -> list[Case]:
     sizes = [("pv-miner-3", "default"), ("pv-miner-96", "default")]
-    layouts = [("pv-miner", variant) for variant in ("recompute", "sharded", "all-weights", "cut")]
+    layouts = [("pv-miner", variant) for variant in ("recompute", "sharded", "all-weights", "cut", "nf4")]
     profiled = [(SMALL, "pv-miner"), (SMALL, "chat"), (LARGE, "pv-miner")]
     limits = (0.5, 4, 15)
     others = _predictions(SMALL, {"ours": 45, "generate_batch": 80}, runs=_settings(3000)[1:], limits=limits)
@@ -150,8 +150,9 @@ def cpu_cases() -> list[Case]:
         (model, None, "chat", "default"),
         (model, None, "pv-miner", "recompute"),
         (model, None, "pv-miner-3", "all-weights"),
-        (model, 6, "pv-miner", "cut"),
-        (model, 6, "pv-miner", "cut-recompute"),
+        (model, 4, "pv-miner", "cut"),
+        (model, 4, "pv-miner", "cut-recompute"),
+        (model, 30, "tiny-chat", "nf4"),
         ("narrow", None, "pv-miner", "default"),
         ("narrow", None, "short", "recompute"),
         ("narrow", 10, "chat", "all-weights"),
@@ -159,8 +160,8 @@ def cpu_cases() -> list[Case]:
         (MIDDLE, 1, "tiny", "default"),
     ]
     sharded = [(model, 8, "tiny", variant) for variant in ("sharded", "all-weights", "all-weights-sharded")]
-    sharded += [(model, 6, "pv-miner-3", variant) for variant in ("apart", "default", "sharded")]
-    sharing = {"commit": RELEASE, "model": model, "layers": 10, "budget": 4400, "repeats": 5}
+    sharded += [(model, 4, "pv-miner-3", variant) for variant in ("apart", "default", "sharded")]
+    sharing = {"commit": RELEASE, "model": model, "layers": (10, 4), "budget": 4200, "repeats": 5}
     predicting = {"ours": 250, "generate_batch": 300, "llama.cpp": 240, "release": 160}
     target = ".live_tensors:live_tensors"
     return [
@@ -171,7 +172,7 @@ def cpu_cases() -> list[Case]:
         *_rewards(model, (250, 1000), (4, 1)),
         _ours("ablation", 30, model, [("pv-miner", "dpo")], 2),
         Case("loop", ".loop:loop", 60, {"model": "narrow", "workload": "tiny-chat"}),
-        Case("sharing", ".sharing:sharing", 600, sharing, lacking=_lacking_release()),
+        Case("sharing", ".sharing:sharing", 900, sharing, lacking=_lacking_release()),
         Case("host", ".host:host", 40, {"model": "narrow", "count": 8}),
         Case("flops", ".flops:flops", 45, {"model": model, "workloads": MAIN_WORKLOADS}),
         Case("memory/one-rank", target, 300, {"runs": counted}),

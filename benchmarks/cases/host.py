@@ -39,8 +39,8 @@ def host(recorder: Recorder, model: str, count: int) -> None:
             )
             edges = trainer.prepare(trainer.examples).micro_batches[0].edges
         tree = TreePass(TreeArrays.of(edges).padded(), torch.device("cpu"))
-        for layout in tree.layouts:
-            layout.visits(HOPPER["attention"])
+        for last in {False, len(tree.read) > 0}:
+            tree.layout(last).visits(HOPPER["attention"])
         measure("Writing a CUDA graph's inputs", lambda: tree.overwrite(TreeArrays.of(edges).padded()))
         own, team = torch.zeros(1), torch.zeros(count)
         measure(

@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, LlamaForCausalLM, Qwen2ForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.cases.words import word_tokenizer
 from benchmarks.harness.device import DEVICE
+from pvminer_fast.models import nf4
 from pvminer_fast.models.families import FAMILIES
 from pvminer_fast.models.shapes import ModelShape
 
 LORA_RANK, LORA_ALPHA = 16, 32
 # A small step and a small beta keep every pair's gradient alive for the whole run, as it is in real training.
 LEARNING_RATE, DPO_BETA = 1e-6, 0.1
-TARGET_MODULES = [name.rpartition(".")[2] for name in FAMILIES["llama"].projections]
+TARGET_MODULES = sorted({name.rpartition(".")[2] for family in FAMILIES.values() for name in family.projections})
 
 
 def seeded_normal(name: str, size: tuple[int, ...], dtype: torch.dtype, std: float = 0.02) -> torch.Tensor:
@@ -26,7 +27,7 @@ def seeded_normal(name: str, size: tuple[int, ...], dtype: torch.dtype, std: flo
 
 
 def transformers_config(shape: ModelShape) -> Any:
-    return AutoConfig.for_model(**shape.to_config(), bos_token_id=0, eos_token_id=0, use_cache=False)
+    return AutoConfig.for_model(**shape.to_config(), bos_token_id=0, eos_token_id=0, pad_token_id=None, use_cache=False)
 
 
 @torch.no_grad()
@@ -41,9 +42,20 @@ def seed_weights(model: Any, gathered: Callable[[torch.Tensor], Any] = nullconte
 
 def seeded_model(shape: ModelShape, dtype: torch.dtype) -> Any:
     """Built on the device itself, where drawing even 8 billion weights takes a moment."""
-    architecture = Qwen2ForCausalLM if shape.qkv_bias else LlamaForCausalLM
     with DEVICE:
-        return seed_weights(architecture._from_config(transformers_config(shape), dtype=dtype))
+        return seed_weights(AutoModelForCausalLM.from_config(transformers_config(shape), dtype=dtype))
+
+
+def in_nf4(model: Any) -> Any:
+    """The same weights, as `quantize: nf4` loads them."""
+    options = {
+        "quantization_config": nf4.loading_settings(model.dtype),
+        "dtype": model.dtype,
+        "device_map": {"": DEVICE},
+    }
+    quantised = type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict(), **options)
+    nf4.prepare(quantised, model.dtype)
+    return quantised
 
 
 def seeded_adapter(shape: ModelShape) -> dict[str, torch.Tensor]:

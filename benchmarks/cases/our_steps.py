@@ -59,6 +59,7 @@ VARIANTS = {
     "apart": Variant({"training": {"share_instruction": False}}),
     "cut": Variant({"training": {"tokens_per_micro_batch": 1, "share_instruction": True}}),
     "cut-recompute": Variant({"training": {"tokens_per_micro_batch": 1, "share_instruction": True, "recompute": True}}),
+    "nf4": Variant({"quantize": "nf4"}),
     "sharded": Variant({"training": {"shard_weights": True}}),
     "all-weights": Variant({"lora": None}),
     "all-weights-sharded": Variant({"lora": None, "training": {"shard_weights": True}}),
@@ -102,8 +103,9 @@ def open_trainer(
     }
     config, model_config = Config.model_validate(merge(values, variant.config)), models.transformers_config(shape)
     kernels = replace(_probed_kernels(replace(shape, layers=1), precision), **variant.kernels)
-    setup = Setup.resolve(config, model_config, kernels=kernels)
+    setup = Setup.resolve(config, model_config, kernels=kernels, nf4=bool(config.quantize))
     model = models.seed_weights(random_model(model_config, setup), partial(zero.GatheredParameters, modifier_rank=0))
+    model = models.in_nf4(model) if config.quantize else model
     adapter = setup.adapter.flatten(models.seeded_adapter(shape)) if setup.adapter else None
     trainer = Trainer(setup, model, examples, adapter=adapter)
     with closing(trainer.engine):

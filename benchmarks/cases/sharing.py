@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,8 +83,8 @@ def _compare(
         recorder.write(row)
 
 
-def sharing(recorder: Recorder, commit: str, model: str, layers: int, budget: int, repeats: int) -> None:
-    """`budget` is the `tokens_per_micro_batch` that cuts a step of `pv-miner`."""
+def sharing(recorder: Recorder, commit: str, model: str, layers: Sequence[int], budget: int, repeats: int) -> None:
+    """`layers` are the depths of the two comparisons. `budget` is the `tokens_per_micro_batch` that cuts a step of `pv-miner`."""
     with tempfile.TemporaryDirectory() as folder:
         unpack(commit, Path(folder))
         sides = {
@@ -92,6 +92,6 @@ def sharing(recorder: Recorder, commit: str, model: str, layers: int, budget: in
             "not shared": Side({"share_instruction": False}),
             "shared": Side({}),
         }
-        _compare(recorder, sides, 2, model, layers, "pv-miner-3", repeats)
+        _compare(recorder, sides, 2, model, layers[0], "pv-miner-3", repeats)
     sides = {"whole": Side({}), "cut": Side({"tokens_per_micro_batch": budget})}
-    _compare(recorder, sides, 1, model, layers, "pv-miner", repeats)
+    _compare(recorder, sides, 1, model, layers[1], "pv-miner", repeats)

@@ -18,7 +18,7 @@ from pvminer_kernels.choice import reference as choice_reference
 from pvminer_kernels.head import reference as head_reference
 from pvminer_kernels.head import token_logprobs
 from pvminer_kernels.head.sums import AnswerSums
-from pvminer_kernels.lora import lora_mlp
+from pvminer_kernels.lora import Activation, lora_mlp
 from pvminer_kernels.lora import reference as lora_reference
 from pvminer_kernels.paged import PagedLayout, Segment, paged_attention
 from pvminer_kernels.paged import reference as paged_reference
@@ -113,20 +113,23 @@ class Probe:
         subtree_end: Tensor,
         trunk_kernel: TrunkKernel | None = None,
         queries: Tensor | None = None,
+        window: int | None = None,
     ) -> Outcome:
-        layout, scale = TreeLayout(subtree_end, self.device, queries), size**-0.5
+        layout, scale = TreeLayout(subtree_end, self.device, queries, window), size**-0.5
         return compare(
             partial(tree_attention, layout=layout, scale=scale, backend=self.backend, trunk_kernel=trunk_kernel),
-            partial(attention_reference.tree_attention, subtree_end=subtree_end, scale=scale, queries=queries),
+            partial(
+                attention_reference.tree_attention, subtree_end=subtree_end, scale=scale, queries=queries, window=window
+            ),
             [self.normal(layout.count, heads, size), *(self.normal(layout.size, key_heads, size) for _ in range(2))],
         )
 
-    def paged_attention(self, heads: int, key_heads: int, size: int) -> Outcome:
+    def paged_attention(self, heads: int, key_heads: int, size: int, window: int | None = None) -> Outcome:
         layout, scale = samples_of_messages(), size**-0.5
         stored = [self.normal(key_heads, 12 * PAGE, size, trainable=False) for _ in range(2)]
         return compare(
-            partial(paged_attention, layout=layout, scale=scale, backend=self.backend),
-            partial(paged_reference.paged_attention, layout=layout, scale=scale),
+            partial(paged_attention, layout=layout, scale=scale, backend=self.backend, window=window),
+            partial(paged_reference.paged_attention, layout=layout, scale=scale, window=window),
             [self.normal(len(layout.positions), heads, size, trainable=False), *stored],
         )
 
@@ -142,14 +145,14 @@ class Probe:
             (logprobs - exact).abs().max().item() if tokens.equal(wanted.float()) else torch.inf, 5 * ROUNDING
         )
 
-    def mlp(self, inner: int, rank: int, width: int = 64, tokens: int = 70) -> Outcome:
+    def mlp(self, inner: int, rank: int, width: int = 64, tokens: int = 70, activation: Activation = "silu") -> Outcome:
         shapes = [(inner, width), (inner, width), (width, inner)]
         weights = [self.normal(*shape, scale=shape[1] ** -0.5, trainable=False) for shape in shapes]
         shapes = [(2 * rank, width), (rank, inner), (inner, rank), (inner, rank), (width, rank)]
         adapters = [self.normal(*shape, scale=shape[1] ** -0.5) for shape in shapes]
 
         def unpacked(block: Callable[..., Tensor]) -> Callable[..., Tensor]:
-            return lambda inputs, *rest: block(inputs, rest[:3], rest[3], rest[4], rest[5:])
+            return lambda inputs, *rest: block(inputs, rest[:3], rest[3], rest[4], rest[5:], activation=activation)
 
         inputs = [self.normal(tokens, width), *weights, *adapters]
         return compare(unpacked(partial(lora_mlp, backend=self.backend)), unpacked(lora_reference.lora_mlp), inputs)

@@ -15,7 +15,7 @@ from pvminer_fast.errors import UserError
 from pvminer_fast.files.memo import once
 from pvminer_fast.models.chat import TemplateRefusal
 from pvminer_fast.models.peft_files import rank_and_alpha
-from pvminer_fast.models.source import ModelSource
+from pvminer_fast.models.source import ModelSource, short_rope_length
 from pvminer_fast.models.support import check_supported
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,9 @@ CHUNK, CHUNK_CHARACTERS = 512, 4 << 20  # the examples whose whole prompts are i
 
 def training_tokenizer(config: Config, train: MessageFile | PairFile) -> ChatTokenizer:
     """For the config's model, if that is supported. Its template leaves room for reasoning if `train` has some."""
-    source = ModelSource.resolve(config.model, config.base_model)
+    source = ModelSource.resolve(config.model, config.base_model, config.quantize)
+    if source.in_nf4:
+        config.check_nf4()
     check_supported(source)
     rank_and_alpha(config.lora, source.adapter_config)
     return once(("tokenizer", source.base, source.adapter, train.thinks), partial(ChatTokenizer, source, train.thinks))
@@ -84,11 +86,11 @@ def _chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
 
 
 def token_limit(config: Config, source: ModelSource) -> int:
-    wanted, window = config.data.max_tokens, source.window
+    wanted, most = config.data.max_tokens, short_rope_length(source.config)
     if wanted == "auto":
         return source.context_length
-    if window and wanted > window:
-        raise UserError(f"data.max_tokens: a sliding window is supported only within its {window} tokens. Lower it.")
+    if most and wanted > most:
+        raise UserError(f"data.max_tokens: the model's LongRoPE is supported only within {most} tokens. Lower it.")
     return wanted
 
 

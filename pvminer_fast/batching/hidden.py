@@ -66,27 +66,35 @@ class TreeArrays(NamedTuple):
     def sizes(self) -> tuple[int, ...]:
         return tuple(map(len, self))
 
-    @property
-    def queries(self) -> list[Tensor]:
-        """The nodes that have one, and those that do in the last layer if they are fewer."""
-        return [torch.from_numpy(each) for each in (self.nodes, self.nodes[self.read]) if len(each)]
+    def queries(self, last: bool) -> Tensor:
+        return torch.from_numpy(self.nodes[self.read] if last else self.nodes)
 
 
 class TreePass:
-    """`TreeArrays` on a device."""
+    """`TreeArrays` on a device. One that is `reused` must be ready for any later tree of its sizes."""
 
-    def __init__(self, arrays: TreeArrays, device: torch.device) -> None:
-        self._flat = send(np.concatenate(arrays[:-2]), device)
+    def __init__(self, arrays: TreeArrays, device: torch.device, *, reused: bool = False) -> None:
+        self._arrays, self._reused, self._flat = arrays, reused, send(np.concatenate(arrays[:-2]), device)
         self.inputs, self.read, self.sent, self.order, self.sources = self._flat.split(
             [2 * len(arrays.tokens), *arrays.sizes[2:-2]]
         )
-        self.layouts = [TreeLayout(torch.from_numpy(arrays.subtree_end), device, each) for each in arrays.queries]
+        self._layouts: dict[tuple[bool, int | None], TreeLayout] = {}
+
+    def layout(self, last: bool = False, window: int | None = None) -> TreeLayout:
+        """Of the `last` layer if that has fewer queries. A window that no token fills is none."""
+        if window and window >= (self.layout(last).size if self._reused else self.layout(last).depth):
+            window = None
+        if (last, window) not in self._layouts:
+            ends, queries = torch.from_numpy(self._arrays.subtree_end), self._arrays.queries(last)
+            self._layouts[last, window] = TreeLayout(ends, self._flat.device, queries, window)
+        return self._layouts[last, window]
 
     def overwrite(self, arrays: TreeArrays) -> None:
         """Become another pass of these sizes, in the memory that a CUDA graph has recorded."""
+        self._arrays = arrays
         self._flat.copy_(send(np.concatenate(arrays[:-2]), self._flat.device))
-        for layout, queries in zip(self.layouts, arrays.queries, strict=True):
-            layout.overwrite(torch.from_numpy(arrays.subtree_end), queries)
+        for (last, _), layout in self._layouts.items():
+            layout.overwrite(torch.from_numpy(arrays.subtree_end), arrays.queries(last))
 
     def run(self, decoder: Any, last: int | None = None, shared: SharedKeys | None = None, **kernels: Any) -> Tensor:
         """The hidden states. Given the `last` layer's index, only those that are read are right.
@@ -108,14 +116,17 @@ class TreePass:
         key: Tensor,
         value: Tensor,
         scale: float,
+        window: int | None,
     ) -> Tensor:
         if shared:
             own = torch.stack([key, value], dim=1)
             both = torch.cat([shared(layer, own, self.sent, self.order), own])
             key, value = both.transpose(0, 1).index_select(1, self.sources)
         if layer != last:
-            return tree_attention(query, key, value, self.layouts[0], scale, **kernels)
-        output = tree_attention(query.index_select(0, self.read), key, value, self.layouts[1], scale, **kernels)
+            return tree_attention(query, key, value, self.layout(False, window), scale, **kernels)
+        output = tree_attention(
+            query.index_select(0, self.read), key, value, self.layout(True, window), scale, **kernels
+        )
         return spread_rows(output, self.read, len(query))
 
 

@@ -11,7 +11,7 @@ from pvminer_fast.batching.edges import Side, build_edges
 from pvminer_fast.batching.hidden import tree_hidden
 from pvminer_fast.errors import UserError
 from pvminer_fast.models.held import HeldModel
-from pvminer_fast.models.source import sliding_window
+from pvminer_fast.models.source import short_rope_length
 from pvminer_kernels import Backend, token_logprobs
 from pvminer_kernels.backend import send
 
@@ -22,13 +22,13 @@ def answer_logprobs(
     if len(prompts) != len(answers):
         raise UserError(f"Give a prompt for each answer. There are {len(prompts)} prompts and {len(answers)} answers.")
     held, sides = HeldModel.of(model), []
-    window = sliding_window(held.decoder.config)
+    most = short_rope_length(held.decoder.config)
     for index, pair in enumerate(zip(prompts, answers, strict=True)):
         prompt, answer = (_as_ids(ids, len(held.head), index) for ids in pair)
         if not len(prompt):
             raise UserError(f"Prompt {index} is empty. An answer's first token needs a token before it.")
-        if window and len(prompt) + len(answer) - 1 > window:
-            raise UserError(f"Prompt and answer {index} are longer than the model's sliding window of {window} tokens.")
+        if most and len(prompt) + len(answer) - 1 > most:
+            raise UserError(f"Prompt and answer {index} are over {most} tokens, past which the model's RoPE changes.")
         sides.append(Side(prompt, answer, np.arange(len(answer))))
     edges, device = build_edges(sides), held.head.device
     hidden = tree_hidden(held, edges, device, backend=backend)

@@ -22,6 +22,7 @@ from pvminer_fast.config.sections import (
     UserPath,
 )
 from pvminer_fast.config.zero import DEEPSPEED_RESULT_KEYS, DeepSpeedSettings
+from pvminer_fast.errors import UserError
 
 
 class Config(Section):
@@ -34,6 +35,7 @@ class Config(Section):
     objective: ObjectiveConfig = ObjectiveConfig()
     pairs: PairsConfig = PairsConfig()
     lora: LoraConfig | None = LoraConfig()
+    quantize: Literal["nf4"] | None = None
     training: TrainingConfig = TrainingConfig()
     sft: dict[str, Any] = Field(default_factory=dict)
     deepspeed: DeepSpeedSettings = Field(default_factory=dict)
@@ -57,6 +59,24 @@ class Config(Section):
             raise ValueError("`compare.votes` needs `predict.samples`")
         return self
 
+    @model_validator(mode="after")
+    def _check_quantize(self) -> Self:
+        if self.quantize:
+            self.check_nf4()
+        return self
+
+    def check_nf4(self) -> None:
+        """Refuse the settings that cannot train on weights in NF4."""
+        zero = self.deepspeed.get("zero_optimization", {})
+        conflicts = {
+            "lora: null": self.lora is None,
+            "training.shard_weights: true": self.training.shard_weights is True,
+            "training.offload: all": self.training.offload == "all",
+            "deepspeed.zero_optimization.offload_param": "offload_param" in zero,
+        }
+        for name in (name for name, present in conflicts.items() if present):
+            raise UserError(f"Weights in NF4 stay frozen and whole on each GPU, which `{name}` contradicts. Remove it.")
+
     @property
     def result_settings(self) -> dict[str, Any]:
         """The settings that change the trained weights by more than rounding. With its inputs, they identify a run."""
@@ -64,7 +84,11 @@ class Config(Section):
         sections |= {"objective": self.objective.result_keys, "training": set(RESULT_KEYS)}
         given = {key: value for key, value in flatten(self.deepspeed) if value is not None}
         own = {f"deepspeed.{key}": given[key] for key in DEEPSPEED_RESULT_KEYS if key in given}
-        return self.model_dump(mode="json", include=sections) | own
+        return (
+            self.model_dump(mode="json", include=sections)
+            | own
+            | ({"quantize": self.quantize} if self.quantize else {})
+        )
 
     @property
     def sft_training(self) -> TrainingConfig:

@@ -42,9 +42,9 @@ def largest(arranger: Arranger, steps: Iterable[Sequence[Edges]]) -> tuple[Footp
 
 
 def _batch(edges: Edges) -> Batch:
-    """In PyTorch's attention, each run of queries after the unbranched start copies the keys that it sees."""
+    """In PyTorch's attention, each run of queries after the first sequence copies the keys that it sees."""
     nodes, tree, read = edges.nodes, edges.tree, edges.read
-    leading = (nodes == np.arange(len(nodes))) & (tree.subtree_end[nodes] == len(tree.tokens))
+    leading = (nodes == np.arange(len(nodes))) & (tree.positions[nodes] == nodes)
     copies, unread = 1 + tree.positions[nodes] / ATTENTION_RUN, len(nodes) - len(read)
     read_copies = float(copies[read].mean()) if unread else 0
     return Batch(len(nodes), len(edges.targets), unread, float(copies[~leading].sum()) / len(nodes), read_copies)

@@ -98,6 +98,8 @@ class Speed(NamedTuple):
         model, layers, (projections, attention, head) = load.model, load.model.shape.layers, flops
         rate = cluster.gpu.tflops * 1e12 / (1 if model.width == 2 else FP32_SLOWDOWN)
         moved = 2 * (passes * load.work.tokens * layers * model.layer_activations() + states)  # written, then read
+        if model.nf4:  # each pass writes the dequantised weights
+            moved += model.width * passes * load.passes * layers * model.shape.projection_parameters
         arithmetic = (self.products * (projections + head) + self.attention * attention) / rate
         return arithmetic + self.memory * moved / (cluster.gpu.bandwidth_gbs * 1e9)
 

@@ -40,7 +40,9 @@ class Work:
     def forward_flops(self, shape: ModelShape, lora_rank: int | None) -> tuple[float, float, float]:
         """Of the projections with their adapters, of attention, and of the head."""
         weights = self._through(shape, mul) + (lora_rank or 0) * self._through(shape, add)
-        attention = 4 * (self.attended * shape.layers - self.unread_attended) * shape.query_width
+        outside = max(0, self.attended - self.tokens * shape.window) if shape.window else 0  # roughly
+        attended = self.attended * shape.layers - outside * shape.sliding_layers - self.unread_attended
+        attention = 4 * max(0, attended) * shape.query_width
         return 2 * weights, attention, 2 * self.rows * shape.head_parameters
 
     def training_flops(self, shape: ModelShape, lora_rank: int | None) -> tuple[float, float, float]:

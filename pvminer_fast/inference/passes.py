@@ -37,7 +37,9 @@ class Passes:
         shape = ModelShape.from_config(decoder.config.to_dict())
         weights = [next(layer.parameters()) for layer in decoder.layers]
         self._blocks = [  # one for each run of layers on a device
-            weights[0].new_empty(len(list(run)), 2, shape.kv_heads, pages, PAGE, shape.head_size, device=device)
+            decoder.norm.weight.new_empty(
+                len(list(run)), 2, shape.kv_heads, pages, PAGE, shape.head_size, device=device
+            )
             for device, run in groupby(weight.device for weight in weights)
         ]
         self._storage = [layer.flatten(2, 3) for block in self._blocks for layer in block]
@@ -71,10 +73,10 @@ class Passes:
         return size.hidden
 
     def _run(self, inputs: Tensor, layout: PagedLayout) -> Tensor:
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
             storage, slots = self._storage[layer], inputs[2].to(key.device, non_blocking=True)
             for stored, new in zip(storage, (key, value), strict=True):
                 stored.index_copy_(1, slots, new.transpose(0, 1))
-            return paged_attention(query, storage[0], storage[1], layout, scale, self._backend)
+            return paged_attention(query, storage[0], storage[1], layout, scale, self._backend, window)
 
         return run_decoder(self._decoder, inputs[:2], attend)

@@ -3,7 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.predictions import Reply
@@ -63,7 +63,7 @@ class Replier:
         settings = self._settings
         if self._loaded is None or self._loaded[1].rows < (settings.samples or 1) or not self._loaded[0].become(source):
             self.close()
-            merged = MergedModel(source, settings.precision, settings.kernels, self._device)
+            merged = MergedModel(source, settings.precision, settings.kernels, self._device, _check_parity)
             rows = SIZES[merged.model.device.type].rows if settings.batch_size == "auto" else settings.batch_size
             rows, tokens = max(rows, settings.samples or 1), _MESSAGE_TOKENS + settings.max_new_tokens
             self._loaded = merged, Decoder(merged.model, rows, tokens, backend=merged.backend)
@@ -77,3 +77,20 @@ class Replier:
             self._loaded = None
             gc.collect()
             torch.cuda.empty_cache()
+
+
+def _check_parity(model: Any) -> None:
+    from pvminer_fast.batching.hidden import tree_hidden
+    from pvminer_fast.batching.parity import check_parity
+    from pvminer_kernels import token_logprobs
+    from pvminer_kernels.backend import send
+
+    def logprobs(edges: Any) -> Any:
+        head, hidden = (
+            model.get_output_embeddings().weight,
+            tree_hidden(model.get_decoder(), edges, model.device, backend="torch"),
+        )
+        return token_logprobs(hidden, head, send(edges.targets, head.device), "torch")
+
+    if len({weight.device for weight in model.parameters()}) == 1:  # a tree runs on one device
+        check_parity(model, logprobs)

@@ -4,6 +4,7 @@ ZeRO-3 spends host time on every trainable parameter, and PEFT makes fourteen a 
 """
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,6 +18,7 @@ from torch import Tensor
 from pvminer_fast.config import LoraConfig
 from pvminer_fast.models import peft_files
 from pvminer_fast.models.families import Group
+from pvminer_fast.models.multimodal import DECODER
 from pvminer_fast.models.peft_files import ADAPTER_WEIGHTS
 from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.models.source import ModelSource
@@ -108,7 +110,9 @@ class AdapterLayout:
         """`source` is what was trained further. Its targets and whole embeddings, if it has any, are kept."""
         import peft
 
-        earlier = source.adapter_config or {"target_modules": [name.rpartition(".")[2] for name in self.projections]}
+        names = [name.rpartition(".")[2] for name in self.projections]
+        of_text = rf"{re.escape(DECODER)}\..*\.({'|'.join(names)})"  # the names alone would match the vision tower too
+        earlier = source.adapter_config or {"target_modules": of_text if self.shape.wrapped_in else names}
         peft.LoraConfig(
             task_type="CAUSAL_LM",
             base_model_name_or_path=source.base_name,

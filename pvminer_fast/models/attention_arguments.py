@@ -9,8 +9,7 @@ _WITHOUT_EFFECT = frozenset({"position_ids", "cache_position", "use_cache"})
 
 
 def check_arguments(mask: object, arguments: Mapping[str, Any]) -> None:
-    """A sliding window is the caller's to check: no sequence may be longer than `source.sliding_window`."""
     for name, value in {"attention_mask": mask, **arguments}.items():
         off = value is None or (isinstance(value, int | float) and not value)
-        if not off and name not in _WITHOUT_EFFECT and name != "sliding_window":
+        if not off and name not in _WITHOUT_EFFECT:
             raise UserError(f"model: its attention uses `{name}`, which is not supported.")

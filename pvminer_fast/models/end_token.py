@@ -10,7 +10,7 @@ from torch import Tensor
 from pvminer_fast.errors import UserError
 from pvminer_fast.models.chat import ChatTemplate
 from pvminer_fast.models.families import family_of
-from pvminer_fast.models.weights import shards
+from pvminer_fast.models.weights import text_shards
 
 _ROWS = 2048  # read at a time
 _ODD = 0.25  # a row this much nearer than is usual to another, or to the mean of all, has not been trained
@@ -21,8 +21,11 @@ def check_end_token(chat: ChatTemplate) -> None:
     config = chat.source.config
     family = family_of(config.model_type)
     names = f"{family.embedding if config.tie_word_embeddings else family.head}.weight", f"{family.norm}.weight"
-    found = {name: tensors[name] for tensors in shards(chat.source) for name in names if name in tensors}
-    if len(found) == len(names) and is_out_of_reach(found[names[0]], found[names[1]], chat.end_of_turn):
+    found = {name: tensors[name] for tensors in text_shards(chat.source) for name in names if name in tensors}
+    if len(found) < len(names):
+        return
+    divisor = getattr(config, family.logit_divisor) if family.logit_divisor else 1
+    if is_out_of_reach(found[names[0]], (found[names[1]].float() + family.norm_adds_one) / divisor, chat.end_of_turn):
         token = chat.tokenizer.convert_ids_to_tokens(chat.end_of_turn)
         raise UserError(
             f"model: {chat.source.base_name} was never trained to write `{token}`, which ends a turn in its chat "

@@ -1,6 +1,8 @@
 """The architectures that we run, each as a row of facts about transformers' code for it. No torch here."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from pvminer_fast.errors import UserError
 
@@ -14,17 +16,23 @@ class Family:
     decoder: str = "model"
     embedding: str = "model.embed_tokens"
     norm: str = "model.norm"  # the last
-    head: str = "lm_head"  # a plain product: nothing scales or caps the logits
+    head: str = "lm_head"
     attention: str = "self_attn"
     attention_in: Group = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     attention_out: Group = ("self_attn.o_proj",)
     mlp: str = "mlp"
     mlp_in: Group = ("mlp.gate_proj", "mlp.up_proj")
     mlp_out: Group = ("mlp.down_proj",)
-    activation: str = "silu"
+    activation: Literal["silu", "gelu_pytorch_tanh"] = "silu"
+    activation_key: str = "hidden_act"  # in the config
+    logit_divisor: str | None = None  # the config's key for what the logits are divided by
     norm_epsilon: str = "variance_epsilon"  # the attribute of its RMSNorm
+    norm_adds_one: bool = False  # to its weight
+    norms: int = 2  # of the hidden state, in a layer
+    qk_norm: Literal["head", "all heads"] | None = None  # what one norm of the queries or keys spans
     qkv_bias: bool = False  # whatever the config says
-    qk_norm: bool = False
+    plain_rope: bool = True  # over the whole head and in the model's precision, as Liger's is
+    defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)  # for keys that a config.json may lack
 
     @property
     def groups(self) -> tuple[Group, ...]:
@@ -38,15 +46,33 @@ class Family:
     def layers(self) -> str:
         return f"{self.decoder}.layers"
 
-    def path(self, layer: int, projection: str) -> str:
-        return f"{self.layers}.{layer}.{projection}"
 
-
+_GEMMA_3 = {
+    "num_hidden_layers": 26, "hidden_size": 2304, "intermediate_size": 9216, "num_attention_heads": 8,
+    "num_key_value_heads": 4, "head_dim": 256, "vocab_size": 262_208, "tie_word_embeddings": True,
+    "sliding_window": 4096, "sliding_window_pattern": 6,
+}  # fmt: skip
 FAMILIES = {
+    "gemma3_text": Family(
+        activation="gelu_pytorch_tanh",
+        activation_key="hidden_activation",
+        norm_epsilon="eps",
+        norm_adds_one=True,
+        norms=4,
+        qk_norm="head",
+        defaults=_GEMMA_3,
+    ),
+    "granite": Family(logit_divisor="logits_scaling"),
     "llama": Family(),
+    "ministral3": Family(defaults={"head_dim": 128, "num_key_value_heads": 8}),
     "mistral": Family(),
+    "olmo3": Family(
+        qk_norm="all heads", plain_rope=False, defaults={"sliding_window": 4096, "sliding_window_pattern": 4}
+    ),
+    "phi3": Family(attention_in=("self_attn.qkv_proj",), mlp_in=("mlp.gate_up_proj",), plain_rope=False),
     "qwen2": Family(qkv_bias=True),
-    "qwen3": Family(qk_norm=True),
+    "qwen3": Family(qk_norm="head"),
+    "smollm3": Family(defaults={"num_key_value_heads": 4, "tie_word_embeddings": True}),
 }
 
 

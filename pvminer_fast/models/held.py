@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pvminer_fast.errors import UserError
 from pvminer_fast.models import tree_forward
 from pvminer_fast.models.families import Family
+from pvminer_fast.models.multimodal import DECODER, WRAPPERS
 from pvminer_fast.models.support import check_tree
 from pvminer_fast.models.transformers_private import with_attention
 
@@ -28,7 +29,11 @@ class HeldModel(NamedTuple):
                 f"Give a transformers or PEFT model. The work of a {type(model).__name__} would be skipped."
             )
         family = check_tree(model.config.to_dict())
-        stock = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(model.config)]
+        wrapped = model.config.model_type in WRAPPERS
+        classes = (
+            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if wrapped else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        )
+        stock = classes[type(model.config)]
         if type(model).forward is not stock.forward:
             raise UserError(f"A {type(model).__name__} has a forward of its own. Give a {stock.__name__}.")
         weights = list(model.parameters())
@@ -44,7 +49,12 @@ class HeldModel(NamedTuple):
             raise UserError(
                 "Answers that share tokens cannot each have their own dropout. Set it to 0, or call eval()."
             )
-        return cls(family, model.get_submodule(family.decoder), _head_weight(model.get_submodule(family.head)))
+        decoder = model.get_submodule(DECODER if wrapped else family.decoder)
+        return cls(family, decoder, _head_weight(model.get_submodule(family.head)))
+
+    @property
+    def config(self) -> Any:
+        return self.decoder.config
 
     def __call__(self, **arguments: Any) -> Any:
         """Call the decoder with our attention, which `arguments["attend"]` computes.

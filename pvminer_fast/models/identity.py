@@ -46,13 +46,14 @@ class Identity:
         source = self.source
         adapter = source.adapter.glob(ADAPTER_WEIGHTS) if source.adapter else ()
         digests = [file_digest(source.base / "config.json"), *self.shards, *map(file_digest, adapter)]
+        digests += ["nf4"] * source.in_nf4
         scale = [(source.adapter_config or {}).get(key) for key in ("lora_alpha", "use_rslora")]
         return xxhash.xxh3_128_hexdigest(repr([list(enumerate(digests)), scale]).encode())
 
     @property
     def whole(self) -> str:
         """Of all that decides the reply to a given text: the tokenizer, template and stop tokens too."""
-        digests = list(self.shards)
+        digests = [*self.shards, *["nf4"] * self.source.in_nf4]
         for folder in filter(None, (self.source.base, self.source.adapter)):
             paths = sorted(path for name in _SMALL_FILES for path in folder.glob(name))
             digests += (file_digest(path) for path in paths if path.is_file())

@@ -47,8 +47,10 @@ def checks(kernels: Kernels, probe: Probe, shape: ModelShape, rank: int | None) 
         found["answer sums"] = probe.sums
     if kernels.attention == "triton":
         found["tree attention"] = _attention_check(probe, shape, 140)
+        if shape.window:
+            found["sliding tree attention"] = partial(_attention_check(probe, shape, 140), window=50)
     if kernels.layers == "triton" and rank:
-        found["LoRA MLP"] = partial(probe.mlp, shape.mlp, rank)
+        found["LoRA MLP"] = partial(probe.mlp, shape.mlp, rank, activation=shape.family.activation)
     if kernels.uses_liger(probe.device):
         found |= liger.checks(probe, shape, trainable=rank is None)
     return found
@@ -56,6 +58,8 @@ def checks(kernels: Kernels, probe: Probe, shape: ModelShape, rank: int | None) 
 
 def flash_attn_check(probe: Probe, shape: ModelShape) -> Callable[[], Outcome] | None:
     """None where flash-attn 4 is absent or has no kernel. Only the check imports it, as a bad build fails on import."""
+    if shape.head_size > 128:
+        return None
     if generation(probe.device) < 9 or probe.dtype == torch.float32 or not any(distributions(name="flash-attn-4")):
         return None
     return _attention_check(probe, shape, SHORTEST_TRUNK + 20, FLASH_ATTN)
@@ -63,7 +67,7 @@ def flash_attn_check(probe: Probe, shape: ModelShape) -> Callable[[], Outcome] |
 
 def _attention_check(
     probe: Probe, shape: ModelShape, trunk: int, kernel: TrunkKernel | None = None
-) -> Callable[[], Outcome]:
+) -> Callable[..., Outcome]:
     """Part of the trunk has no queries, as where other ranks compute it."""
     ends = branching_tree(trunk, [70, 21])
     queries = torch.cat([torch.arange(30), torch.arange(trunk - 70, len(ends))])
@@ -89,6 +93,8 @@ def decoding_checks(probe: Probe, shape: ModelShape) -> dict[str, Callable[[], O
         "greedy choice": partial(probe.choice, shape.vocabulary, constrained=False, sampled=False),
         "constrained sampling": partial(probe.choice, shape.vocabulary, constrained=True, sampled=True),
     }
+    if shape.window:
+        found["sliding decoding attention"] = partial(probe.paged_attention, *_heads(shape), window=100)
     return found | (liger.checks(probe, shape, trainable=True) if probe.device.type == "cuda" else {})
 
 

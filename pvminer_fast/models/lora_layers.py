@@ -7,7 +7,9 @@ from torch import Tensor
 
 from pvminer_fast.models.adapter import AdapterLayout
 from pvminer_fast.models.families import Group
+from pvminer_fast.models.nf4 import frozen_matrix
 from pvminer_kernels import Backend, lora_mlp, lora_projections
+from pvminer_kernels.lora import Frozen
 
 
 class LoraLayers:
@@ -44,7 +46,7 @@ class LoraLayers:
     def _project(self, layer: int, group: Group, modules: list[Any], name: str, inputs: Tensor) -> Tensor:
         """The first projection of a group to be called computes all of them, and the others collect their result."""
         if name not in self._waiting:
-            weights, biases = [module.weight for module in modules], [module.bias for module in modules]
+            weights, biases = list(map(frozen_matrix, modules)), [module.bias for module in modules]
             bs = [self._b[member][layer] for member in group]
             outputs = lora_projections(inputs, weights, biases, self._a[group][layer], bs)
             self._waiting = dict(zip(group, outputs, strict=True))
@@ -52,5 +54,14 @@ class LoraLayers:
 
     def _mlp(self, layer: int, modules: list[Any], inputs: Tensor) -> Tensor:
         first, second = self._family.mlp_in, self._family.mlp_out
-        weights, bs = [module.weight for module in modules], [self._b[name][layer] for name in first + second]
-        return lora_mlp(inputs, weights, self._a[first][layer], self._a[second][layer], bs, self._backend)
+        weights, bs = list(map(frozen_matrix, modules)), [self._b[name][layer] for name in first + second]
+        a_in = self._a[first][layer]
+        if len(first) == 1:  # gate and up are the halves of one weight, and share their A
+            weights[:1], bs[:1] = (partial(_half, weights[0], at) for at in range(2)), bs[0].chunk(2)
+            a_in = a_in.repeat(2, 1)
+        return lora_mlp(inputs, weights, a_in, self._a[second][layer], bs, self._backend, self._family.activation)
+
+
+def _half(weight: Frozen, place: int) -> Tensor:
+    """Taken anew each time, as a view would keep a sharded weight gathered."""
+    return (weight if isinstance(weight, Tensor) else weight()).chunk(2)[place]

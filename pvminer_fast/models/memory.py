@@ -15,6 +15,7 @@ _WHOLE_TO_SAMPLE = 0.7  # likewise for an objective that samples, which sharded 
 SAMPLING_SHARE = 0.1  # the most that samples' keys and values take of a device, unless one message needs more
 LARGEST_MICRO_BATCH = 65_536
 ROOM_BESIDE_COPY = 8192  # tokens of a micro-batch that must still fit, for a node to keep its own copy of the weights
+NF4_BYTES = 1 / 2 + (1 + 4 / 256) / 64  # a value, with a byte for the scale of each 64 and a scale for 256 of those
 SUB_GROUP = 200_000_000  # parameters that the optimizer updates at once
 # PyTorch's attention takes its queries in runs, each with a copy of their ancestors' keys and values. Under a long
 # instruction that comes to about this many copies a token.
@@ -47,6 +48,7 @@ class MemoryModel:
     offload: Literal["none", "optimizer", "all"] = "none"
     fused: bool = True  # the Triton kernels; PyTorch's keep more for backward
     gather_ranks: int = 0  # if not 0, each group of so many ranks shards a second copy of the weights, and gathers that
+    nf4: bool = False  # the layers' frozen weights
 
     @property
     def trainable(self) -> int:
@@ -55,7 +57,7 @@ class MemoryModel:
     def placed(self, config: Config, memory: float, per_node: int | None = None) -> Self:
         """With the config's offload, and the `auto` of where weights live resolved for a device with `memory` free."""
         training, zero = config.training, config.deepspeed.get("zero_optimization", {})
-        sharded = training.shard_weights
+        sharded = False if self.nf4 else training.shard_weights
         if sharded == "auto":
             share = _WHOLE_TO_SAMPLE if config.objective.uses_samples else WHOLE_WEIGHTS_SHARE
             large = self.ranks > 1 and self.shape.parameters * self.width > share * memory
@@ -77,6 +79,9 @@ class MemoryModel:
         """The model's own weights, with those that are gathered at any one time."""
         shape = self.shape
         whole = shape.parameters * self.width
+        if self.nf4:  # with the largest of them dequantised
+            largest = max(inputs * outputs for inputs, outputs in shape.projections)
+            return whole - shape.layers * shape.projection_parameters * (self.width - NF4_BYTES) + largest * self.width
         shard = 0 if self.offload == "all" else whole / self.ranks
         if self.ranks == 1 and shard:
             return whole
@@ -98,6 +103,9 @@ class MemoryModel:
         """What one token leaves in one layer for backward."""
         shape = self.shape
         saved: float = 4 * shape.hidden + 2 * shape.query_width + 2 * shape.kv_width + 2 * shape.mlp
+        saved += (shape.family.norms - 2) * shape.hidden + bool(shape.family.qk_norm) * (
+            shape.query_width + shape.kv_width
+        )
         saved += 7 * self.lora_rank if self.lora_rank else shape.mlp
         if not self.fused:
             saved += shape.query_width + 2 * key_copies * shape.kv_width

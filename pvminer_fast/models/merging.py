@@ -1,5 +1,8 @@
 """A base model's weights with its adapter added in."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,15 +12,23 @@ from pvminer_fast.files.digests import file_stamp
 from pvminer_fast.models import liger, norms
 from pvminer_fast.models.adapter import AdapterLayout
 from pvminer_fast.models.kernel_choice import decoding_checks, require, wants_triton
+from pvminer_fast.models.lora_layers import LoraLayers
+from pvminer_fast.models.memory import MemoryModel
 from pvminer_fast.models.peft_files import ADAPTER_WEIGHTS, lora_names
 from pvminer_fast.models.precision import choose_dtype
 from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.models.source import ModelSource
-from pvminer_fast.models.weights import load_base, shards
+from pvminer_fast.models.weights import load_base, text_shards
 from pvminer_kernels import Backend
 from pvminer_kernels.probe import Probe
 
 _ONE_GPU_SHARE = 0.6  # of its memory for weights; the rest is for keys and values
+
+
+def _layout(source: ModelSource) -> AdapterLayout:
+    layout = AdapterLayout.resolve(ModelShape.from_config(source.settings), LoraConfig(), source.adapter_config)
+    assert layout is not None
+    return layout
 
 
 class Merger:
@@ -26,14 +37,11 @@ class Merger:
     def __init__(self, source: ModelSource) -> None:
         self.factors: dict[str, list[Tensor]] = {}  # A and B, by the name of the weight that they change
         if source.adapter:
-            shape = ModelShape.from_config(source.config.to_dict())
-            layout = AdapterLayout.resolve(shape, LoraConfig(), source.adapter_config)
-            assert layout is not None
+            layout = _layout(source)
+            shape = layout.shape
             tensors, self._scale = layout.named(layout.load(source.adapter)), layout.scale
             for target in layout.targets:
-                self.factors[f"{shape.family.path(*target)}.weight"] = [
-                    tensors[name] for name in lora_names(shape, *target)
-                ]
+                self.factors[f"{shape.path(*target)}.weight"] = [tensors[name] for name in lora_names(shape, *target)]
 
     def __call__(self, name: str, weight: Tensor) -> Tensor:
         if name not in self.factors:
@@ -44,14 +52,26 @@ class Merger:
 
 def fits_one_gpu(source: ModelSource, precision: str) -> bool:
     """By the first GPU's whole memory, as asking for its free memory would take some."""
-    weights = ModelShape.from_config(source.settings).parameters * (4 if precision == "fp32" else 2)
+    width = 4 if precision == "fp32" else 2
+    weights = MemoryModel(ModelShape.from_config(source.settings), 1, width=width, nf4=source.in_nf4).weights()
     return weights <= _ONE_GPU_SHARE * torch.cuda.get_device_properties(0).total_memory
 
 
 class MergedModel:
-    """For prediction: on `place`; or on one GPU if it fits, else layer by layer over all of them, else on the CPU."""
+    """For prediction: on `place`; or on one GPU if it fits, else layer by layer over all of them, else on the CPU.
 
-    def __init__(self, source: ModelSource, precision: str, kernels: str = "auto", place: str | None = None) -> None:
+    Weights in NF4 cannot take an adapter in. They stay on one device, and the adapter runs beside them as in training.
+    """
+
+    def __init__(
+        self,
+        source: ModelSource,
+        precision: str,
+        kernels: str = "auto",
+        place: str | None = None,
+        check: Callable[[Any], None] | None = None,
+    ) -> None:
+        """`check` sees the base as it will run, before any adapter."""
         device = torch.device(place or ("cuda" if torch.cuda.is_available() else "cpu"))
         if device.index is not None and device.type == "cuda":
             torch.cuda.set_device(device)
@@ -59,13 +79,22 @@ class MergedModel:
         self.backend: Backend = "triton" if wants_triton(kernels, device, "predict.kernels") else "torch"
         if self.backend == "triton":
             require(decoding_checks(Probe(device, dtype), shape), (device, dtype, shape), "Give --kernels torch")
-        spread = place is None and torch.cuda.device_count() > 1 and not fits_one_gpu(source, precision)
+        spread = (
+            place is None and torch.cuda.device_count() > 1 and not (source.in_nf4 or fits_one_gpu(source, precision))
+        )
         self.model = load_base(source, dtype, "balanced" if spread else {"": device}).requires_grad_(False)
         if any(weight.is_meta for weight in self.model.parameters()):
             raise UserError(f"model: {source.base_name} does not fit in these GPUs. Use more, or --endpoint.")
         if self.backend == "triton" and device.type == "cuda" and not spread:  # Liger launches on the current GPU
             norms.install(self.model.get_decoder(), shape.family, fused=True)
-            liger.install(self.model.get_decoder(), shape.family, swiglu=True)
+            liger.install(self.model.get_decoder(), shape.family, swiglu=not source.in_nf4)
+        if check:
+            check(self.model)
+        self._beside = None
+        if source.in_nf4 and source.adapter:
+            layout = _layout(source)
+            flat = torch.empty(layout.size, dtype=dtype, device=device)
+            self._beside = LoraLayers(self.model.get_decoder(), layout, self.backend), flat
         self._changed: set[str] = set()  # the weights that are not the base's own
         self._base, self._adapter = _base_state(source), object()
         self.become(source)
@@ -76,7 +105,11 @@ class MergedModel:
             return False
         if (adapter := _adapter_state(source)) != self._adapter:
             self._adapter = object()  # equal to none, should the merge fail halfway
-            self._merge(source)
+            if self._beside and source.adapter:
+                layers, flat = self._beside
+                layers.bind(flat.copy_(_layout(source).load(source.adapter)), in_place=True)
+            else:
+                self._merge(source)
             self._adapter = adapter
         return True
 
@@ -85,7 +118,7 @@ class MergedModel:
         merge, weights = Merger(source), dict(self.model.named_parameters())
         changed = self._changed | merge.factors.keys()
         self._changed = set(changed)
-        for tensors in shards(source):
+        for tensors in text_shards(source):
             for name in changed & tensors.keys():
                 weights[name].copy_(merge(name, tensors[name].to(weights[name].device)))
                 changed.remove(name)
@@ -98,6 +131,7 @@ def _adapter_state(source: ModelSource) -> object:
 
 
 def _base_state(source: ModelSource) -> object:
-    """An adapter that brings embeddings of its own changes the base."""
+    """An adapter changes the base if it brings embeddings of its own, or runs beside it in another layout."""
     files = [(path, file_stamp(path)) for path in source.fetch_weights()]
-    return source.settings, files, _adapter_state(source) if source.changed_settings else None
+    beside = source.in_nf4 and (source.adapter and _layout(source),)
+    return source.settings, files, _adapter_state(source) if source.changed_settings else None, beside

@@ -11,12 +11,19 @@ from pvminer_kernels.norm import rms_normalize
 
 def install(decoder: Any, family: Family, fused: bool) -> None:
     """`fused` is PyTorch's GPU kernel, which takes less time than Liger's, on the device and on the host."""
+    normalize = _plus_one if family.norm_adds_one else _normalize
     for module in decoder.modules():
         if isinstance(module, type(decoder.norm)):
-            module.forward = partial(_normalize, module, getattr(module, family.norm_epsilon), fused)
+            module.forward = partial(normalize, module, getattr(module, family.norm_epsilon), fused)
 
 
 def _normalize(norm: Any, epsilon: float, fused: bool, hidden: Tensor) -> Tensor:
     if fused:
         return nn.functional.rms_norm(hidden, hidden.shape[-1:], norm.weight, epsilon)
     return norm.weight * rms_normalize(hidden, epsilon)
+
+
+def _plus_one(norm: Any, epsilon: float, fused: bool, hidden: Tensor) -> Tensor:
+    """1 + weight is never formed, as bf16 would round a small weight away."""
+    unit = nn.functional.rms_norm(hidden, hidden.shape[-1:], eps=epsilon) if fused else rms_normalize(hidden, epsilon)
+    return unit.addcmul(unit, norm.weight)

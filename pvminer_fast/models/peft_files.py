@@ -79,13 +79,13 @@ def targets(options: Mapping[str, Any], shape: ModelShape) -> frozenset[tuple[in
 
     chosen = options.get("layers_to_transform")
     layers = [chosen] if isinstance(chosen, int) else chosen or range(shape.layers)
-    paths = {(layer, name): shape.family.path(layer, name) for layer in layers for name in shape.family.projections}
+    paths = {(layer, name): shape.whole_path(layer, name) for layer in layers for name in shape.family.projections}
     wanted, unwanted = options["target_modules"], options.get("exclude_modules")
     return frozenset(key for key, path in paths.items() if named(wanted, path) and not named(unwanted, path))
 
 
 def lora_names(shape: ModelShape, layer: int, projection: str) -> list[str]:
-    return [f"{PREFIX}{shape.family.path(layer, projection)}.lora_{side}.weight" for side in "AB"]
+    return [f"{PREFIX}{shape.whole_path(layer, projection)}.lora_{side}.weight" for side in "AB"]
 
 
 def is_embedding(name: str) -> bool:
@@ -101,11 +101,12 @@ def check_weights(folder: Path, options: Mapping[str, Any], shape: ModelShape) -
         (a, b), (inputs, outputs) = lora_names(shape, layer, name), sizes[name]
         wanted |= {a: (options["r"], inputs), b: (outputs, options["r"])}
     found = tensor_shapes(folder / ADAPTER_WEIGHTS)
-    wanted |= {name: (shape.vocabulary, shape.hidden) for name in found if is_embedding(name)}
+    if not shape.wrapped_in:
+        wanted |= {name: (shape.vocabulary, shape.hidden) for name in found if is_embedding(name)}
     for name in sorted(wanted.keys() | found.keys()):
         if wanted.get(name) != found.get(name):
             raise UserError(
-                f"model: the adapter's weight {name} does not fit LoRA on the seven projections of this base model. "
+                f"model: the adapter's weight {name} does not fit LoRA on this base model's text projections. "
                 f"If the base is right: {MERGE_IT}"
             )
 

@@ -21,7 +21,8 @@ def write_settings(folder: Path, chat: ChatTemplate, dtype: object = None) -> No
     config = chat.source.settings
     if dtype:
         config |= dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
-    if rope := dict(config.get("rope_parameters") or {}):
+    config.pop("quantization_config", None)
+    if "rope_type" in (rope := dict(config.get("rope_parameters") or {})) or "rope_theta" in rope:
         theta = {"rope_theta": rope.pop("rope_theta")} if "rope_theta" in rope else {}
         config = theta | {"rope_scaling": None if rope.get("rope_type", "default") == "default" else rope} | config
     write_json(folder / "config.json", config)
@@ -29,6 +30,8 @@ def write_settings(folder: Path, chat: ChatTemplate, dtype: object = None) -> No
     greedy = {"do_sample": False, "temperature": 0.0}  # vLLM reads only the second
     write_json(folder / "generation_config.json", greedy | {"eos_token_id": ends, "pad_token_id": ends[0]})
     _write_tokenizer(folder, chat)
+    for path in chat.source.base.glob("*processor_config.json"):  # servers load a multimodal model only with these
+        shutil.copyfile(path, folder / path.name)
 
 
 def _write_tokenizer(folder: Path, chat: ChatTemplate) -> None:

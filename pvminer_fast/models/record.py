@@ -14,6 +14,7 @@ EXPORT_FILE = "export.json"  # lists the files of an export, so that only an ear
 
 class ModelRecord(Record):
     base: str | None = None  # of an adapter: the digest of the weights that it was trained on
+    quantize: Literal["nf4"] | None = None  # of an adapter: how those weights were held
     prompt: PromptRecord = PromptRecord()
     vote: VoteRule | None = None  # that did best on validation
 

@@ -1,11 +1,12 @@
-"""The sizes of a decoder, and the paper's four models. Nothing here imports torch."""
+"""The sizes of a decoder, and those of the paper's four models and a few others. Nothing here imports torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from pvminer_fast.errors import UserError
-from pvminer_fast.models.families import Family, family_of
+from pvminer_fast.models.families import FAMILIES, Family, family_of
+from pvminer_fast.models.multimodal import DECODER, MARK, text_settings
 
 _REQUIRED_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
 
@@ -22,15 +23,20 @@ class ModelShape:
     tied: bool
     qkv_bias: bool
     model_type: str = "llama"
+    wrapped_in: str | None = None  # the type of the multimodal model that this is the text side of
+    window: int | None = None
+    sliding_layers: int = 0  # that have the window
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """Read the dict of a transformers `config.json`."""
+        config = text_settings(config)
+        config = {**FAMILIES.get(str(config.get("model_type")), Family()).defaults, **config}
         for key in (*_REQUIRED_KEYS, *filter(config.get, ("num_key_value_heads", "head_dim"))):
             if not isinstance(config.get(key), int) or config[key] < 1:
                 raise UserError(f"The model's config.json needs a positive `{key}`. Give a decoder's.")
         family = family_of(config.get("model_type"))
-        heads = config["num_attention_heads"]
+        heads, sliding = config["num_attention_heads"], _sliding_layers(config)
         return cls(
             layers=config["num_hidden_layers"],
             hidden=config["hidden_size"],
@@ -42,11 +48,16 @@ class ModelShape:
             tied=bool(config.get("tie_word_embeddings", False)),
             qkv_bias=family.qkv_bias or bool(config.get("attention_bias", False)),
             model_type=config["model_type"],
+            wrapped_in=config.get(MARK),
+            window=config["sliding_window"] if sliding else None,
+            sliding_layers=sliding,
         )
 
     def to_config(self) -> dict[str, Any]:
-        """Keyword arguments for transformers' `AutoConfig.for_model`."""
-        return {
+        """Keyword arguments for transformers' `AutoConfig.for_model`, of the text model."""
+        full = self.layers - self.sliding_layers
+        kinds = ["sliding_attention"] * self.sliding_layers + ["full_attention"] * full
+        return ({"sliding_window": self.window, "layer_types": kinds} if self.window else {}) | {
             "model_type": self.model_type,
             "num_hidden_layers": self.layers,
             "hidden_size": self.hidden,
@@ -73,9 +84,22 @@ class ModelShape:
 
     @property
     def projections(self) -> tuple[tuple[int, int], ...]:
-        """(inputs, outputs) of a layer's q, k, v, o, gate, up and down."""
+        """(inputs, outputs) of each of the family's projections. One that stands for several has all their outputs."""
         hidden, query, kv, mlp = self.hidden, self.query_width, self.kv_width, self.mlp
-        return (hidden, query), (hidden, kv), (hidden, kv), (query, hidden), (hidden, mlp), (hidden, mlp), (mlp, hidden)
+        sizes = (hidden, [query, kv, kv]), (query, [hidden]), (hidden, [mlp, mlp]), (mlp, [hidden])
+        return tuple(
+            (inputs, width)
+            for group, (inputs, outputs) in zip(self.family.groups, sizes, strict=True)
+            for width in (outputs if len(group) > 1 else [sum(outputs)])
+        )
+
+    def path(self, layer: int, projection: str) -> str:
+        """In the model that we load."""
+        return f"{self.family.layers}.{layer}.{projection}"
+
+    def whole_path(self, layer: int, projection: str) -> str:
+        """In the model that PEFT adapts."""
+        return f"{DECODER}.layers.{layer}.{projection}" if self.wrapped_in else self.path(layer, projection)
 
     @property
     def projection_parameters(self) -> int:
@@ -85,7 +109,8 @@ class ModelShape:
     @property
     def layer_parameters(self) -> int:
         biases = self.query_width + 2 * self.kv_width if self.qkv_bias else 0
-        return self.projection_parameters + biases + 2 * self.hidden + 2 * self.head_size * self.family.qk_norm
+        qk_norms = {None: 0, "head": 2 * self.head_size, "all heads": self.query_width + self.kv_width}
+        return self.projection_parameters + biases + self.family.norms * self.hidden + qk_norms[self.family.qk_norm]
 
     @property
     def head_parameters(self) -> int:
@@ -97,8 +122,19 @@ class ModelShape:
         return self.layers * self.layer_parameters + (1 if self.tied else 2) * self.head_parameters + self.hidden
 
     def lora_parameters(self, rank: int) -> int:
-        """Of adapters on all seven projections of every layer."""
+        """Of adapters on every projection of every layer."""
         return self.layers * rank * sum(inputs + outputs for inputs, outputs in self.projections)
+
+
+def _sliding_layers(config: Mapping[str, Any]) -> int:
+    layers = config["num_hidden_layers"]
+    if not isinstance(config.get("sliding_window"), int) or config.get("use_sliding_window") is False:
+        return 0
+    if kinds := config.get("layer_types"):
+        return kinds.count("sliding_attention")
+    if pattern := config.get("sliding_window_pattern"):
+        return layers - layers // pattern
+    return max(0, layers - config.get("max_window_layers", 0))
 
 
 MODELS = {
@@ -108,7 +144,19 @@ MODELS = {
     "llama-3.3-70b": ModelShape(80, 8192, 28672, 64, 8, 128, 128_256, tied=False, qkv_bias=False),
 }
 
+_GEMMA_3: dict[str, Any] = {"tied": True, "qkv_bias": False, "model_type": "gemma3_text", "window": 1024}
+NAMED_MODELS = MODELS | {
+    "medgemma-4b": ModelShape(34, 2560, 10240, 8, 4, 256, 262_208, wrapped_in="gemma3", sliding_layers=29, **_GEMMA_3),
+    "medgemma-27b": ModelShape(62, 5376, 21504, 32, 16, 128, 262_144, sliding_layers=52, **_GEMMA_3),
+    "phi-4": ModelShape(40, 5120, 17920, 40, 10, 128, 100_352, tied=False, qkv_bias=False, model_type="phi3"),
+    "phi-4-mini": ModelShape(32, 3072, 8192, 24, 8, 128, 200_064, tied=True, qkv_bias=False, model_type="phi3"),
+}
+
 HUB_NAMES = {
+    "medgemma-4b": "google/medgemma-4b-it",
+    "medgemma-27b": "google/medgemma-27b-text-it",
+    "phi-4": "microsoft/phi-4",
+    "phi-4-mini": "microsoft/Phi-4-mini-instruct",
     "qwen2.5-1.5b": "Qwen/Qwen2.5-1.5B-Instruct",
     "llama-3.2-3b": "meta-llama/Llama-3.2-3B-Instruct",
     "llama-3.1-8b": "meta-llama/Llama-3.1-8B-Instruct",

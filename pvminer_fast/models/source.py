@@ -1,6 +1,7 @@
 """Finding the files that `model` names. Nothing here imports torch."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import tqdm
 
 from pvminer_fast.errors import UserError
+from pvminer_fast.models.multimodal import text_config
 from pvminer_fast.models.peft_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, embedding_settings
 from pvminer_fast.models.record import EXPORT_FILE, ModelRecord
 
@@ -61,9 +63,10 @@ class ModelSource:
     base: Path  # holds the config and tokenizer; the weights too, after `fetch_weights`
     adapter: Path | None
     adapter_config: dict[str, Any] | None
+    quantize: str | None = None  # as the config asks
 
     @classmethod
-    def resolve(cls, model: str, base: str | None = None) -> Self:
+    def resolve(cls, model: str, base: str | None = None, quantize: str | None = None) -> Self:
         """`base` says where an adapter's base is now, in place of the name that the adapter holds."""
         folder, adapter, adapter_config = _folder(model, [*_SMALL_FILES, ADAPTER_WEIGHTS]), None, None
         if (folder / ADAPTER_CONFIG).exists():
@@ -76,11 +79,22 @@ class ModelSource:
         elif base:
             raise UserError(f"--base and `base_model` are for an adapter, and {model} is a whole model. Leave it out.")
         read_json(folder / "config.json")
-        return cls(str(folder) if Path(model).expanduser().is_dir() else model, folder, adapter, adapter_config)
+        return cls(
+            str(folder) if Path(model).expanduser().is_dir() else model, folder, adapter, adapter_config, quantize
+        )
 
     @cached_property
     def record(self) -> ModelRecord | None:
         return ModelRecord.read(self.adapter or self.base)
+
+    @property
+    def stored_in_nf4(self) -> bool:
+        return is_nf4(self.settings.get("quantization_config") or {})
+
+    @property
+    def in_nf4(self) -> bool:
+        """An adapter keeps the weights that it was trained on."""
+        return bool(self.quantize or (self.record and self.record.quantize) or self.stored_in_nf4)
 
     @property
     def is_tuned(self) -> bool:
@@ -98,11 +112,11 @@ class ModelSource:
 
     @cached_property
     def config(self) -> Any:
-        """The same as a transformers config."""
+        """The same as a transformers config, of the text side alone."""
         from transformers import AutoConfig
 
         try:
-            return AutoConfig.from_pretrained(self.base, trust_remote_code=False, **self.changed_settings)
+            return text_config(AutoConfig.from_pretrained(self.base, trust_remote_code=False, **self.changed_settings))
         except ValueError:
             raise UserError(f"model: transformers does not know the architecture in {self.base}.") from None
 
@@ -111,12 +125,8 @@ class ModelSource:
         return self.adapter if self.adapter and (self.adapter / "tokenizer_config.json").exists() else self.base
 
     @property
-    def window(self) -> int | None:
-        return sliding_window(self.config)
-
-    @property
     def context_length(self) -> int:
-        return min(filter(None, [self.config.max_position_embeddings, self.window]))
+        return short_rope_length(self.config) or self.config.max_position_embeddings
 
     def fetch_weights(self) -> list[Path]:
         """The base model's weight files, downloaded if need be."""
@@ -126,7 +136,11 @@ class ModelSource:
         return found
 
 
-def sliding_window(config: Any) -> int | None:
-    """Of a transformers config, if a layer has one. Within it, attention is the ordinary causal kind."""
-    sliding = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    return getattr(config, "sliding_window", None) if sliding else None
+def short_rope_length(config: Any) -> int | None:
+    """Of a transformers config with LongRoPE. Past this length, every token's frequencies change."""
+    rope = config.rope_parameters
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
+def is_nf4(quantization: Mapping[str, Any]) -> bool:
+    return bool(quantization.get("load_in_4bit")) and quantization.get("bnb_4bit_quant_type") == "nf4"

@@ -6,9 +6,10 @@ from typing import Any
 
 from pvminer_fast.errors import UserError
 from pvminer_fast.models.families import Family, family_of
+from pvminer_fast.models.multimodal import text_settings
 from pvminer_fast.models.peft_files import check_weights, tensor_shapes
 from pvminer_fast.models.shapes import ModelShape
-from pvminer_fast.models.source import WEIGHTS, ModelSource, read_json
+from pvminer_fast.models.source import WEIGHTS, ModelSource, is_nf4, read_json
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
@@ -21,13 +22,20 @@ def _refuse(features: Mapping[str, object]) -> None:
 
 def check_tree(settings: Mapping[str, Any]) -> Family:
     """Refuse a `config.json` whose model would compute something else on a tree than on separate sequences."""
+    settings = text_settings(settings)
     family = family_of(settings.get("model_type"))
     rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    ropes = [
+        rope,
+        *(each for each in rope.values() if isinstance(each, dict)),
+    ]  # it may have one for each kind of layer
+    kinds = [each.get("rope_type", each.get("type")) for each in ropes]
     _refuse(
         {
-            "RoPE that changes with the batch's length": rope.get("rope_type", rope.get("type"))
-            in ("dynamic", "longrope"),
-            "attention that is not causal": settings.get("is_causal") is False,
+            "RoPE that changes with the batch's length": "dynamic" in kinds or "longrope" in kinds[1:],
+            "attention that is not causal": settings.get("is_causal") is False
+            or settings.get("use_bidirectional_attention"),
+            "a cap on its logits": settings.get("final_logit_softcapping"),
         }
     )
     return family
@@ -35,13 +43,13 @@ def check_tree(settings: Mapping[str, Any]) -> Family:
 
 def check_settings(settings: Mapping[str, Any]) -> ModelShape:
     """Also refuse what the fused blocks, and merging an adapter, cannot do."""
-    family = check_tree(settings)
-    activation = settings.get("hidden_act", family.activation)
+    family, text = check_tree(settings), text_settings(settings)
+    activation, quantization = text.get(family.activation_key, family.activation), text.get("quantization_config")
     _refuse(
         {
             f"the `{activation}` activation": activation != family.activation,
-            "`mlp_bias`": settings.get("mlp_bias"),
-            "quantised weights": settings.get("quantization_config"),
+            "`mlp_bias`": text.get("mlp_bias"),
+            "quantised weights other than bitsandbytes' NF4": quantization and not is_nf4(quantization),
         }
     )
     return ModelShape.from_config(settings)

@@ -8,9 +8,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from pvminer_fast.errors import UserError
+from pvminer_fast.models import nf4
 from pvminer_fast.models.families import family_of
+from pvminer_fast.models.multimodal import MARK, RENAMES, text_name
 from pvminer_fast.models.peft_files import ADAPTER_WEIGHTS, PREFIX, is_embedding
-from pvminer_fast.models.source import ModelSource
+from pvminer_fast.models.source import ModelSource, short_rope_length
 from pvminer_fast.models.support import weight_files
 
 
@@ -37,14 +39,32 @@ def shards(source: ModelSource) -> Iterator[dict[str, Tensor]]:
         yield tensors
 
 
+def text_shards(source: ModelSource) -> Iterator[dict[str, Tensor]]:
+    """The same under the names of the model that we load."""
+    return ({text_name(name): tensor for name, tensor in tensors.items()} for tensors in shards(source))
+
+
+def with_other_weights(source: ModelSource, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A trained text model's weights, put back beside the rest of a multimodal base and under its names."""
+    if not getattr(source.config, MARK, None):
+        return state
+    head = f"{family_of(source.config.model_type).head}.weight"
+    stored = ((name, text_name(name), tensor) for tensors in shards(source) for name, tensor in tensors.items())
+    return {name: state.get(own, tensor) for name, own, tensor in stored if own in state or own != head}
+
+
 def load_base(source: ModelSource, dtype: Any, device_map: Any) -> Any:
     """The transformers model, without LoRA."""
     weight_files(source)
     transformers.logging.disable_progress_bar()
     origin: dict[str, Any] = {"pretrained_model_name_or_path": source.base, "use_safetensors": True}
+    if getattr(source.config, MARK, None):
+        origin |= {"config": source.config, "key_mapping": RENAMES}
     if source.changed_settings:
         state = {name: tensor for tensors in shards(source) for name, tensor in tensors.items()}
         origin = {"pretrained_model_name_or_path": None, "config": source.config, "state_dict": state}
+    if source.in_nf4 and not source.stored_in_nf4:
+        origin["quantization_config"] = nf4.loading_settings(dtype)
     model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(source.config)].from_pretrained(
         dtype=dtype,
         device_map=device_map,
@@ -54,4 +74,12 @@ def load_base(source: ModelSource, dtype: Any, device_map: Any) -> Any:
     )
     if missing := sorted(report["missing_keys"]):  # transformers has filled them with random numbers
         raise UserError(f"model: {source.base_name} lacks {len(missing)} weights, such as {missing[0]}.")
+    nf4.prepare(model, dtype)
+    return with_fixed_rope(model)
+
+
+def with_fixed_rope(model: Any) -> Any:
+    """No row is long enough for LongRoPE to change its frequencies, and asking whether one is can wait for the GPU."""
+    if short_rope_length(model.config):
+        model.get_decoder().rotary_emb.rope_type = "default"
     return model

@@ -108,7 +108,7 @@ def memory_model(job: Job, gpus: int) -> MemoryModel:
     """Before the weights are placed."""
     training = job.config.training
     width = 4 if training.precision == "fp32" else 2
-    return MemoryModel(job.shape, job.lora_rank, gpus, width, fused=training.kernels != "torch")
+    return MemoryModel(job.shape, job.lora_rank, gpus, width, fused=training.kernels != "torch", nf4=job.nf4)
 
 
 def estimate(job: Job, cluster: Cluster, speed: Speed) -> Estimate:

@@ -13,7 +13,7 @@ from pvminer_fast.config import Config, load_config
 from pvminer_fast.costs.hardware import look_up
 from pvminer_fast.errors import UserError
 from pvminer_fast.models.peft_files import rank_and_alpha
-from pvminer_fast.models.shapes import HUB_NAMES, MODELS, ModelShape
+from pvminer_fast.models.shapes import HUB_NAMES, NAMED_MODELS, ModelShape
 from pvminer_fast.models.source import ModelSource, read_json
 from pvminer_fast.models.support import check_settings, check_supported
 from pvminer_fast.planning.samples import with_samples
@@ -22,7 +22,7 @@ from pvminer_fast.planning.workloads import WORKLOADS, make_examples
 SAMPLE = 512  # examples that stand for a workload, unless a step has more
 MOST_GPUS = 64
 _DEFAULTS = Path(__file__).with_name("defaults.yaml")
-_NAMES = {hub_name.lower(): name for name, hub_name in HUB_NAMES.items()} | {name: name for name in MODELS}
+_NAMES = {hub_name.lower(): name for name, hub_name in HUB_NAMES.items()} | {name: name for name in NAMED_MODELS}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +34,7 @@ class Job:
     example_count: int  # `examples` may be a sample of these
     data: str  # where they come from, in words
     whole_method: bool  # whether `run` can start from that data, as from annotated messages
+    nf4: bool
     examples_per_gpu: int | None = None  # if given, the step grows with the GPUs
 
     def examples_per_step(self, gpus: int) -> int:
@@ -44,17 +45,24 @@ class Job:
         return replace(self, config=self.config.model_copy(update={"training": training}), examples_per_gpu=None)
 
 
-def find_model(name: str, base: str | None) -> tuple[str, ModelShape, dict[str, Any] | None]:
-    """What to call it in a config, its shape, and its options if it is an adapter. The paper's four need no files."""
+def find_model(name: str, base: str | None) -> tuple[str, ModelShape, dict[str, Any] | None, bool]:
+    """Its name in a config, its shape, its options if it is an adapter, and whether it is in NF4.
+
+    The named ones need no files."""
     path = Path(name).expanduser()
     if path.is_file():
-        return str(path.parent), check_settings(read_json(path)), None
+        return (
+            str(path.parent),
+            check_settings(settings := read_json(path)),
+            None,
+            bool(settings.get("quantization_config")),
+        )
     if not path.is_dir() and (name.lower() in _NAMES or "/" not in name):
         known = _NAMES.get(name.lower(), name)
-        shape = look_up(MODELS, known, "--model (or give a model's folder, config.json or hub name)")
-        return HUB_NAMES[known], shape, None
+        shape = look_up(NAMED_MODELS, known, "--model (or give a model's folder, config.json or hub name)")
+        return HUB_NAMES[known], shape, None, False
     source = ModelSource.resolve(name, base)
-    return name, check_supported(source), source.adapter_config
+    return name, check_supported(source), source.adapter_config, source.in_nf4
 
 
 def describe_job(
@@ -74,9 +82,11 @@ def describe_job(
         if "examples_per_step" not in config.training.model_fields_set:
             examples_per_gpu = examples_per_gpu or generated.examples
     else:
-        raise UserError(f"Give --model, such as {next(iter(MODELS))}, or --config.")
-    name, shape, adapter_config = find_model(model or config.model, config.base_model)
+        raise UserError(f"Give --model, such as {next(iter(NAMED_MODELS))}, or --config.")
+    name, shape, adapter_config, nf4 = find_model(model or config.model, config.base_model)
     config = config.model_copy(update={"model": name})
+    if nf4:
+        config.check_nf4()
     rank, _ = rank_and_alpha(config.lora, adapter_config) or (None, None)
     if workload:
         generated, step = look_up(WORKLOADS, workload, "--workload"), config.training.examples_per_step
@@ -90,7 +100,9 @@ def describe_job(
         whole_method = not holds_pairs(next(read_rows(config.data.train)))
     if config.objective.uses_samples:
         examples = [with_samples(example, config.objective.samples) for example in examples]
-    return Job(config, shape, rank, examples, example_count, data, whole_method, examples_per_gpu)
+    return Job(
+        config, shape, rank, examples, example_count, data, whole_method, nf4 or bool(config.quantize), examples_per_gpu
+    )
 
 
 def _read_examples(config: Config) -> list[TokenizedExample]:

@@ -40,7 +40,9 @@ class Plan:
         elif self.job.config.objective.uses_samples:
             yield "`reward` needs whole weights on each GPU, and they do not fit. Try `objective.name=pvminer`."
         else:
-            remedy = "LoRA, " * (not self.job.lora_rank) + "`auto` micro-batches and recomputation"
+            remedy = (
+                "`quantize=nf4`, " * (not self.job.nf4) if self.job.lora_rank else "LoRA, "
+            ) + "`auto` micro-batches and recomputation"
             yield f"It does not fit on {self.scaling[-1].gpus} of these GPUs. Try {remedy}, or a larger GPU."
         if asked.fits:
             yield self._on_more_gpus()

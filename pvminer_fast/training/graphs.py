@@ -68,7 +68,7 @@ class DecoderGraphs:
         if not (size and size.graphs) and not (host_bound(shape, tokens) and self._held + 2 * needed <= self._room):
             return None
         if size is None:
-            size = self._sizes[key] = _Size(TreePass(arrays, adapter.device), team)
+            size = self._sizes[key] = _Size(TreePass(arrays, adapter.device, reused=True), team)
             return self._decode(adapter, size)
         size.tree.overwrite(arrays)
         if not size.graphs:

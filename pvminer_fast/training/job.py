@@ -43,7 +43,7 @@ from pvminer_fast.training.stopping import StopSignal, stop_signal
 from pvminer_fast.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-_LESS_MEMORY = "`training.offload=all`, or more GPUs"
+_LESS_MEMORY = "`quantize=nf4` in a new `output_dir`, `training.offload=all`, or more GPUs"
 
 
 def run_job(
@@ -60,7 +60,8 @@ def run_job(
         precision = {2: "bf16", 4: "fp32"}[dtype.itemsize]
         adapter = layout.load(source.adapter) if layout and source.adapter else None
         identity = Identity.of(source, _digests_in_shares)
-        fingerprint, record = identity.logprobs, ModelRecord(base=identity.base if layout else None, prompt=prompt)
+        fingerprint, in_nf4 = identity.logprobs, source.in_nf4
+        record = ModelRecord(base=identity.base if layout else None, quantize="nf4" if in_nf4 else None, prompt=prompt)
         resolved = {"training.precision": precision, "lora": layout and f"rank {layout.rank}, alpha {layout.alpha:g}"}
         progress = ranks.on_first(
             lambda: output.claim(run_identity(config, examples, fingerprint, resolved), validation)
@@ -75,7 +76,7 @@ def run_job(
             key = "end token", identity.base, tokenizer.end_of_turn
             ranks.on_first(lambda: once(key, partial(check_end_token, tokenizer)))
         stop.check("while starting")
-        setup = Setup.resolve(config, source.config, source.adapter_config)  # probes the kernels
+        setup = Setup.resolve(config, source.config, source.adapter_config, nf4=source.in_nf4)  # probes the kernels
         if setup.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()  # or `peak_memory_gib` might be an earlier stage's
         make_trainer = trainer_for(setup, tokenizer, examples, validation)
@@ -147,7 +148,7 @@ def _timed(folder: Path) -> Iterator[Stopwatch]:
 
 def _describe(trainer: Trainer, precision: str, first: Spread) -> None:
     setup = trainer.setup
-    weights = "sharded" if setup.shards_weights else "whole on each rank"
+    weights = "sharded" if setup.shards_weights else "whole on each rank" + ", in NF4" * setup.memory_model.nf4
     if setup.memory_model.gather_ranks:
         weights += f", and gathered within groups of {setup.memory_model.gather_ranks}"
     log.info("%d rank(s) on %s in %s; weights %s.", ranks.count(), setup.device.type, precision, weights)

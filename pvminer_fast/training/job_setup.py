@@ -40,6 +40,7 @@ class Setup:
         model_config: Any,
         adapter_config: dict[str, Any] | None = None,
         kernels: Kernels | None = None,
+        nf4: bool = False,
     ) -> Self:
         """`model_config` is the transformers config. `kernels`, if given, are used without a probe."""
         training, device = config.training, ranks.device()
@@ -50,7 +51,7 @@ class Setup:
         warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")  # addressed to kernel authors
         kernels = kernels or choose_kernels(training.kernels, Probe(device, dtype), shape, rank)
         memory = min(ranks.from_all(free_memory(device) / (1 if device.type == "cuda" else ranks.local_count())))
-        model = MemoryModel(shape, rank, ranks.count(), dtype.itemsize, fused=kernels.layers == "triton")
+        model = MemoryModel(shape, rank, ranks.count(), dtype.itemsize, fused=kernels.layers == "triton", nf4=nf4)
         per_node, gpu = ranks.per_node(), ranks.from_all(_gpu(device))[0]
         model = model.placed(config, memory, per_node)
         return cls(config, device, dtype, kernels, adapter, model, memory, per_node, gpu)

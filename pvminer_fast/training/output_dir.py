@@ -95,11 +95,12 @@ class OutputDir:
             else "`data.train` has other contents (its rows, or the codebook, template or tokenizer for them)",
         }
         was = earlier["identity"]
-        keys = [*was, *(key for key in identity if key.startswith("deepspeed.") and key not in was)]
+        keys = [*was, *(key for key in identity if key.startswith(("deepspeed.", "quantize")) and key not in was)]
+        requantised = identity.get("quantize") != was.get("quantize")  # which changes the model's digest too
         changes = [
             digests.get(key, f"`{key}` was {was.get(key)}, not {identity.get(key)}")
             for key in keys
-            if identity.get(key) != was.get(key)
+            if identity.get(key) != was.get(key) and not (key == "model" and requantised)
         ]
         if changes:
             by_us = not causes and changes == [digests["data.train"]] and earlier.get("ids") != _IDS

@@ -19,6 +19,7 @@ from pvminer_fast.inference.rows import Request, Row, noise
 from pvminer_fast.inference.schedule import pages_for
 from pvminer_fast.inference.sizing import SIZES, page_bytes
 from pvminer_fast.models.memory import SAMPLING_SHARE
+from pvminer_fast.models.weights import with_fixed_rope
 from pvminer_fast.training import ranks
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.trainer import Trainer
@@ -78,7 +79,7 @@ def _whole(trainer: Trainer) -> Iterator[Any]:
         yield model
         return
     with torch.device("meta"):
-        twin = type(model)(model.config).eval()
+        twin = with_fixed_rope(type(model)(model.config).eval())
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         twin.load_state_dict(model.state_dict(), assign=True)
         for name, buffer in model.named_buffers():

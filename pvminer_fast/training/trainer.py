@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pvminer_fast.batching.edges import Side, build_edges
+from pvminer_fast.batching.edges import Edges, Side, build_edges
 from pvminer_fast.batching.micro_batch import MicroBatch, ReferenceLogprobs, build_micro_batch
+from pvminer_fast.batching.parity import check_parity
 from pvminer_fast.batching.sharing import Part
 from pvminer_fast.batching.steps import (
     Examples,
@@ -65,6 +66,7 @@ class Trainer:
         self.setup, self.config, self.examples, self.validation = setup, setup.config, examples, validation
         self.model = model
         self.engine = Engine(Scorer(model, setup), setup)
+        check_parity(model, self._edge_logprobs, ranks.on_any)  # while the adapter is still 0
         if setup.adapter:
             self.engine.assign("adapter", setup.adapter.initial(self.config.seed) if adapter is None else adapter)
         self.done, self.total = 0, step_count(len(examples), self.config.training)
@@ -83,15 +85,17 @@ class Trainer:
         size = PASS_EXAMPLES[self.setup.device.type] * ranks.count()
         return [examples[start : start + size] for start in range(0, len(examples), size)]
 
+    def _edge_logprobs(self, edges: Edges) -> Tensor:
+        return self.engine.deepspeed(edges, partial(token_logprobs, backend=self.setup.kernels.head))
+
     @torch.no_grad()
     def logprobs(self, examples: Examples) -> dict[str, np.ndarray]:
         """By each example's key, the log-prob of every token of its answers under the model as it stands."""
         found: dict[str, np.ndarray] = {}
-        head = partial(token_logprobs, backend=self.setup.kernels.head)
         for group, part in self._own_groups(examples):
             sides = [Side(each.prompt, ids, np.arange(len(ids))) for each in group for ids, _ in each.answers]
             edges = build_edges(sides, part)
-            values = self.engine.deepspeed(edges, head).cpu().numpy()[edges.rows]
+            values = self._edge_logprobs(edges).cpu().numpy()[edges.rows]
             ends = edges.offsets[np.cumsum([len(example.answers) for example in group], dtype=int)]
             found.update(zip(map(example_key, group), np.split(values, ends), strict=False))
         return {key: values for own in ranks.from_all(found) for key, values in own.items()}

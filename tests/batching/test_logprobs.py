@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from pvminer_fast import UserError, answer_logprobs
 from tests.support import plain
+from tests.support.families import LONG_ROPE
 from tests.support.tiny import tiny_model
 
 rng = random.Random(0)
@@ -112,11 +113,15 @@ def test_bf16_gives_fp32_results_as_near_to_the_truth_as_the_models_own(autocast
     assert (ours - truth).norm() < 2 * (theirs - truth).norm()
 
 
-def test_a_sliding_window_is_exact_up_to_its_length_and_refused_past_it():
-    model = tiny_model("mistral", sliding_window=23)
+def test_longrope_is_exact_up_to_its_first_length_and_refused_past_it():
+    model = tiny_model("phi3", pad_token_id=0, rope_parameters=dict(LONG_ROPE), original_max_position_embeddings=23)
     assert_exact(model)
-    with pytest.raises(UserError, match="sliding window of 23"):
+    with pytest.raises(UserError, match="over 23 tokens"):
         answer_logprobs(model, [START], [[1, 2, 3, 4, 5]])
+
+
+def test_a_sliding_window_in_some_layers():
+    assert_exact(tiny_model("qwen2", use_sliding_window=True, sliding_window=4, max_window_layers=1))
 
 
 class Scaled(LlamaForCausalLM):
@@ -126,9 +131,8 @@ class Scaled(LlamaForCausalLM):
 
 @pytest.mark.parametrize(("make", "cause"), [
     (lambda: tiny_model("gemma2"), "`gemma2` architecture"),
-    (lambda: tiny_model("granite", logits_scaling=8.0), "`granite` architecture"),
+    (lambda: tiny_model("gemma3_text", final_logit_softcapping=8.0), "a cap on its logits"),
     (lambda: tiny_model("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "RoPE"),
-    (lambda: tiny_model("qwen2", use_sliding_window=True, sliding_window=4, max_window_layers=1), "sliding window"),
     (lambda: lora(tiny_model("llama"), lora_dropout=0.1).train(), "dropout"),
     (lambda: lora(tiny_model("llama"), targets=["lm_head"]), "plain `lm_head`"),
     (lambda: lora(tiny_model("llama"), alora_invocation_tokens=[1], task_type="CAUSAL_LM"), "activated"),

@@ -20,11 +20,11 @@ from pvminer_fast.errors import UserError
 from pvminer_fast.training.export import export
 from tests.annotations.support import MARKER, write_jsonl
 from tests.support.pairs import COST, answer
-from tests.support.tiny import save_tiny_model, tiny_tokenizer
+from tests.support.tiny import TRL, save_tiny_model, tokenizer_with
 
-TRL = Path(find_spec("trl").origin).with_name("chat_templates")
 MISTRAL = Path(find_spec("mistral_common").origin).with_name("data")
-OURS = r"(llama3|mistral|qwen2|qwen3(?!_\d)|smollm2|tinyllama|deepseek_r1_distill|minicpm5|phi4$)(?!.*(_vl|_training))"
+OURS = r"(llama3|mistral|qwen2|qwen3(?!_\d)|smollm2|tinyllama|deepseek_r1_distill|minicpm5)(?!.*(_vl|_training))"
+OURS += r"|(gemma3|olmo3_instruct|olmo3_think|phi3_5|phi4|phi4_mini|smollm3)$"
 TEMPLATES = sorted(path.stem for path in TRL.glob("*.jinja") if re.match(OURS, path.stem))
 EMPTY_BLOCK = "<think>\n\n</think>\n\n"
 GOLD = answer([COST])
@@ -53,13 +53,7 @@ def model(tmp_path_factory):
     def make(name):
         folder = tmp_path_factory.getbasetemp() / f"template-{name}"
         if not folder.exists():
-            tokenizer, template = tiny_tokenizer("qwen2"), (TRL / f"{name}.jinja").read_text()
-            markers = sorted(
-                set(re.findall(r"<[|\uff5c][^<>\s']+[|\uff5c]>", template)) - {"<|user|>", "<|assistant|>"}
-            )
-            tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>", "extra_special_tokens": markers})
-            tokenizer.chat_template = template
-            save_tiny_model(folder, "llama", tokenizer)
+            save_tiny_model(folder, "llama", tokenizer_with(name))
         return folder
 
     return make

@@ -210,7 +210,7 @@ def test_constrained_samples_are_valid_and_do_not_depend_on_drafts(model):
 
 
 def test_a_full_context_or_a_direction_without_codes_gives_an_answer_too(tmp_path):
-    folder = str(save_tiny_model(tmp_path, "mistral", sliding_window=24))
+    folder = str(save_tiny_model(tmp_path, "mistral", max_position_embeddings=24))
     prompter = Prompter(Codebook(codes={"Tell": {"direction": "Y"}}), "{{ text }}")
     messages = [Message("", "x" * 30), Message("", "x" * 4), Message("", "x", direction="N")]
     replies = dict(local(folder, 99, skip_too_long=True).replies(messages, prompter))

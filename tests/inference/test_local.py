@@ -46,7 +46,7 @@ def test_an_adapter_predicts_as_peft_does_whatever_the_generation_config_says(ti
 
 
 def test_a_prompt_past_the_context_is_refused_by_id_or_counted_as_cut_off(tmp_path):
-    model = str(save_tiny_model(tmp_path, "mistral", sliding_window=70))
+    model = str(save_tiny_model(tmp_path, "mistral", max_position_embeddings=70))
     messages, prompter = read_messages("sample", None)[:7:6], Prompter(PROMPTER.codebook, "{{ text }}")
     with pytest.raises(UserError, match=r"1 prompt\(s\) fill the model's 70 tokens, the first being m001"):
         list(islice(LocalModel(model, SETTINGS).replies(messages, prompter), 1))

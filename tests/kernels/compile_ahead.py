@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
-from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -19,10 +18,8 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 import pvminer_kernels as kernels
-from pvminer_fast.models.shapes import MODELS
+from pvminer_fast.models.shapes import NAMED_MODELS
 from pvminer_kernels.probe import branching_tree, samples_of_messages
-
-SHAPES = MODELS | {"wide-heads": replace(MODELS["llama-3.1-8b"], heads=8, kv_heads=4, head_size=256)}
 
 
 @contextmanager
@@ -53,17 +50,16 @@ def launches(shape, dtype, capability, rank=16, tokens=6001):
         kernels.score_answers(*head, *edges, 0.66, "triton").weighted.sum().backward()
         with torch.no_grad():
             kernels.token_logprobs(*head, "triton")
-        layout = kernels.TreeLayout(branching_tree(tokens - 900, [400, 500]), "meta")
-        tensors = (empty(tokens, heads, shape.head_size) for heads in (shape.heads, shape.kv_heads, shape.kv_heads))
-        kernels.tree_attention(*tensors, layout, backend="triton").sum().backward()
-        sizes = shape.projections[4:]
+        for window in {None, shape.window}:
+            layout = kernels.TreeLayout(branching_tree(tokens - 900, [400, 500]), "meta", window=window)
+            tensors = (empty(tokens, heads, shape.head_size) for heads in (shape.heads, *[shape.kv_heads] * 2))
+            kernels.tree_attention(*tensors, layout, backend="triton").sum().backward()
+            queries, stored = empty(109, shape.heads, shape.head_size), empty(shape.kv_heads, 2**20, shape.head_size)
+            kernels.paged_attention(queries, stored, stored, samples_of_messages(), backend="triton", window=window)
+        sizes = (shape.hidden, shape.mlp), (shape.hidden, shape.mlp), (shape.mlp, shape.hidden)
         weights, bs = [empty(out, width) for width, out in sizes], [empty(out, rank) for _, out in sizes]
         adapters = empty(2 * rank, shape.hidden), empty(rank, shape.mlp), bs
-        kernels.lora_mlp(head[0], weights, *adapters, "triton").sum().backward()
-        stored = empty(shape.kv_heads, 2**20, shape.head_size)
-        kernels.paged_attention(
-            empty(109, shape.heads, shape.head_size), stored, stored, samples_of_messages(), backend="triton"
-        )
+        kernels.lora_mlp(head[0], weights, *adapters, "triton", shape.family.activation).sum().backward()
         for extras in ((None, None), (empty(9, 4000, dtype=torch.int32), empty(9, dtype=torch.float32))):
             kernels.choose_tokens(empty(9, shape.vocabulary), *extras, backend="triton")
     return seen
@@ -99,6 +95,6 @@ def resources(compiled):
 if __name__ == "__main__":
     capability, dtype, models = int(sys.argv[1]), getattr(torch, sys.argv[2]), sys.argv[3:]
     for model in models:
-        builds = [compile_launch(*launch, capability) for launch in launches(SHAPES[model], dtype, capability)]
+        builds = [compile_launch(*launch, capability) for launch in launches(NAMED_MODELS[model], dtype, capability)]
         for build in {build.hash: build for build in builds}.values():
             print(json.dumps({"model": model} | resources(build)), flush=True)

@@ -9,6 +9,7 @@ import torch
 from pvminer_kernels import TreeLayout, attention, tree_attention
 from pvminer_kernels.attention import trunk
 from pvminer_kernels.probe import Probe, branching_tree
+from pvminer_kernels.tiles import Tiles
 
 TREES = {
     "one token": torch.tensor([1]),
@@ -77,6 +78,22 @@ def test_keys_without_queries(device, monkeypatch, backend, queries):
     monkeypatch.setattr(attention.blocks, "ATTENTION_RUN", 32)
     chosen = torch.from_numpy(SOME_QUERIES[queries])
     assert Probe(device, torch.float32, backend).attention(2, 1, 16, TREES["a trunk"], queries=chosen).error < 1e-5
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize(("window", "queries"), [(2, None), (70, None), (100, "scattered"), (200, "slices alone")])
+def test_a_sliding_window_counts_depth(device, monkeypatch, backend, window, queries):
+    monkeypatch.setattr(attention.blocks, "ATTENTION_RUN", 32)
+    chosen = queries and torch.from_numpy(SOME_QUERIES[queries])
+    ends = TREES["a trunk"] if queries else random_tree(200, 0)[1] if window == 2 else branching_tree(100, [90, 40])
+    assert Probe(device, torch.float32, backend).attention(1, 1, 16, ends, queries=chosen, window=window).error < 1e-5
+
+
+def test_tiles_outside_a_window_are_skipped():
+    ends, tiles = branching_tree(3300, [440] * 8), Tiles(64, 64, 4, 2)
+    full, sliding = (TreeLayout(ends, window=window) for window in (None, 512))
+    assert sliding.visits(tiles)[:, :2].sum() < 0.25 * full.visits(tiles)[:, :2].sum()
+    assert (sliding.seen_to - sliding.seen_from)[:2700].max() == 512
 
 
 def flash_attn_stand_in():

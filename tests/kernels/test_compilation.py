@@ -27,7 +27,7 @@ def compile_all(capability, dtype, models):
 
 @pytest.mark.parametrize(
     ("capability", "models"),
-    [(80, MODELS), (90, [*MODELS, "wide-heads"]), (100, MODELS), (89, ["llama-3.1-8b", "wide-heads"])],
+    [(80, MODELS), (90, [*MODELS, "medgemma-4b"]), (100, MODELS), (89, ["llama-3.1-8b", "medgemma-4b"])],
 )
 def test_bf16_fits_without_spills_and_uses_tensor_cores(capability, models):
     builds = compile_all(capability, "bfloat16", models)

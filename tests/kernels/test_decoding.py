@@ -96,3 +96,9 @@ def test_the_largest_noise_never_draws_a_forbidden_token(device, backend):
     logits, bits = torch.randn(40, 100, device=device), torch.full((40, 1), 0b1110, dtype=torch.int32, device=device)
     tokens, _ = choose_tokens(logits, bits, torch.full([40], 1 - 2**-24, device=device), backend=backend)
     assert set(tokens.tolist()) <= {1, 2, 3}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("window", [2, 70, 200])
+def test_a_sliding_window_reaches_across_levels(device, backend, window):
+    assert Probe(device, torch.float32, backend).paged_attention(2, 1, 16, window).error < 1e-5

@@ -15,6 +15,11 @@ def test_mlp_matches_float64(device, monkeypatch, short_runs, backend, inner, ra
     assert Probe(device, torch.float32, backend).mlp(inner, rank, 24, tokens).error < 1e-5
 
 
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_mlp_with_gelu(device, backend):
+    assert Probe(device, torch.float32, backend).mlp(72, 3, 24, activation="gelu_pytorch_tanh").error < 1e-5
+
+
 def test_mlp_in_fp16(device):
     assert Probe(device, torch.float16).mlp(100, 16).passed
 

@@ -148,3 +148,12 @@ def test_reward_is_planned_with_its_samples_and_needs_whole_weights(plan):
     assert few["step_seconds"] > 1.5 * sft["step_seconds"] and few["usable_memory_gib"] < sft["usable_memory_gib"]
     large = plan("--model", "llama-3.3-70b", "--gpus", 8, "objective.name=reward")
     assert not large["fits"] and "needs whole weights" in large["advice"][0]
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu"), [("llama-3.3-70b", "h100"), ("llama-3.1-8b", "l4"), ("medgemma-27b", "a100-40gb")]
+)
+def test_in_nf4_a_large_model_fits_one_gpu(plan, model, gpu):
+    answer = plan("--model", model, "--gpu", gpu, "quantize=nf4")
+    assert answer["fits"] and answer["method"]["fits"] and not answer["scaling"][3]["sharded"]
+    assert 0.51 < answer["memory_gib"]["weights"] * 2**30 / answer["parameters"] < 0.75

@@ -28,7 +28,7 @@ def replaying(hidden=32):
     replays = []
 
     def record(self, size, adapter):
-        size.adapter, size.upstream = torch.empty_like(adapter), adapter.new_empty(size.tree.layouts[0].count, hidden)
+        size.adapter, size.upstream = torch.empty_like(adapter), adapter.new_empty(size.tree.layout().count, hidden)
 
         @torch.enable_grad()
         def forward():

@@ -4,27 +4,29 @@ As a module under a launcher, it runs the scenarios in a JSON file and writes th
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 
 import peft
 import torch
 from deepspeed.runtime.zero.utils import is_zero_param
-from transformers import AutoModelForCausalLM
 
 from pvminer_fast.batching.dataset import prepare_examples
 from pvminer_fast.batching.micro_batch import build_micro_batch
 from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.config import Config
 from pvminer_fast.config.schema import merge
+from pvminer_fast.models.source import ModelSource
 from pvminer_fast.training import ranks
 from pvminer_fast.training.deepspeed_private import shard, whole_size
 from pvminer_fast.training.job import trainer_for
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.model import load_model
 from tests.support import pairs
-from tests.support.plain import Plain, with_lora
+from tests.support.plain import Plain, in_nf4, with_lora
 from tests.support.plain_reward import PlainReward
+from tests.support.tiny import load_whole
 
 BASE = {
     "output_dir": "unused",
@@ -54,9 +56,9 @@ def start(settings):
     instructions = settings.pop("instructions", [pairs.INSTRUCTION])
     given = [pairs.examples(instructions[at % len(instructions)])[at] for at in range(len(pairs.MESSAGES))]
     config = Config.model_validate(merge(BASE, settings))
-    tokenizer = ChatTokenizer.load(config.model)
+    tokenizer = ChatTokenizer(ModelSource.resolve(config.model, quantize=config.quantize))
     source, examples = tokenizer.source, prepare_examples(given, config, tokenizer)
-    setup = Setup.resolve(config, source.config, source.adapter_config)
+    setup = Setup.resolve(config, source.config, source.adapter_config, nf4=source.in_nf4)
     adapter = setup.adapter.load(source.adapter) if source.adapter else None
     loaded = load_model(source, setup)
     share_loaded = share_held(loaded)
@@ -64,14 +66,17 @@ def start(settings):
     trainer.share_loaded = share_loaded
     trainer.score_reference()
 
-    model = AutoModelForCausalLM.from_pretrained(source.base, dtype=torch.float64).to(setup.device)
+    model = in_nf4(source.base, setup.device) if source.in_nf4 else load_whole(source.base, dtype=torch.float64)
     if source.adapter:
         model = peft.PeftModel.from_pretrained(model, source.adapter, is_trainable=True)
     elif config.lora:
-        model = with_lora(model, config.lora.rank, config.lora.alpha)
+        model = with_lora(model, config.lora.rank, config.lora.alpha, r"(?!.*(vision|projector)).*_proj")
+    for name, weight in model.named_parameters():
+        weight.requires_grad &= not re.search("vision|projector", name)
+    model = model if source.in_nf4 else model.to(setup.device, torch.float64)
     if config.objective.uses_samples:
-        return trainer, PlainReward(model.double(), trainer, tokenizer.tokenizer)
-    return trainer, Plain(model.double(), examples, config.objective)
+        return trainer, PlainReward(model, trainer, tokenizer.tokenizer)
+    return trainer, Plain(model, examples, config.objective)
 
 
 def whole(trainer, part):

@@ -2,17 +2,32 @@
 
 import copy
 import math
+import re
 from collections import Counter
+from functools import partial
 
 import peft
 import torch
 from torch.nn.functional import logsigmoid
+from transformers import BitsAndBytesConfig
+
+from tests.support.tiny import load_whole
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 def with_lora(model, rank, alpha, targets=PROJECTIONS, **settings):
     return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets, **settings))
+
+
+def in_nf4(folder, device="cpu", **more):
+    """As QLoRA loads a model, but computing in fp32."""
+    settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": "float32"}
+    quantization = BitsAndBytesConfig(load_in_4bit=True, **settings, **more)
+    model = load_whole(folder, quantization_config=quantization, dtype=torch.float32, device_map={"": device})
+    for module in model.modules():  # on some CPUs, inference would round to bf16
+        module.support_avx512bf16_for_cpu = False
+    return model
 
 
 def answer_logprobs(model, prompt, answer):
@@ -38,7 +53,8 @@ class Plain:
 
     def trained(self):
         parameters = self.model.named_parameters()
-        return {name.replace(".default", ""): value for name, value in parameters if value.requires_grad}
+        as_ours = partial(re.compile(r"\.default|(?<=^model)\.language_model").sub, "")
+        return {as_ours(name): value for name, value in parameters if value.requires_grad}
 
     def _weights(self, roles, scaffold):
         table = self.objective.weights

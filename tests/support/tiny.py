@@ -1,11 +1,16 @@
 """Tiny random models, with stand-in tokenizers that keep the traits of the real families' templates."""
 
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from tests.support import pairs
 
+TRL = Path(find_spec("trl").origin).with_name("chat_templates")
 CORPUS = [
     '{"results": [{"Code": "SDOH", "Sub-code": "EconomicStability", "Span": "I cannot pay for the new pills"}, '
     '{"Code": "PartnershipPatient", "Sub-code": "salutation", "Span": "Hello doctor"}]}',
@@ -57,6 +62,31 @@ def tiny_tokenizer(family):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **settings)
 
 
+def tokenizer_with(name):
+    """With one of the real templates that TRL ships, whose markers are special tokens."""
+    tokenizer, template = tiny_tokenizer("qwen2"), (TRL / f"{name}.jinja").read_text()
+    markers = set(re.findall(r"<[|\uff5c][^<>\s']+[|\uff5c]>|<\w+_of_turn>", template)) - {"<|user|>", "<|assistant|>"}
+    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>", "extra_special_tokens": sorted(markers)})
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def _with_images(family, text):
+    """The config of a multimodal model around these settings."""
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 28, "patch_size": 14, "head_dim": 8}
+    own = {"gemma3": {"mm_tokens_per_image": 4}, "mistral3": {}}[family]
+    text |= {"model_type": {"gemma3": "gemma3_text", "mistral3": "ministral3"}[family]}
+    ties = {"tie_word_embeddings": text["tie_word_embeddings"], "image_token_index": text["vocab_size"] - 1}
+    return AutoConfig.for_model(family, text_config=text, vision_config=vision, **own, **ties)
+
+
+def load_whole(folder, **options):
+    """As a user would, with any vision tower."""
+    with_images = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    return (AutoModelForImageTextToText if with_images else AutoModelForCausalLM).from_pretrained(folder, **options)
+
+
 def tiny_model(family, tokenizer=None, **changes):
     tokenizer = tokenizer or tiny_tokenizer(family)
     settings = {
@@ -74,9 +104,12 @@ def tiny_model(family, tokenizer=None, **changes):
     }
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
+        if family in ("gemma3", "mistral3"):
+            model = AutoModelForImageTextToText.from_config(_with_images(family, settings | changes))
+        else:
+            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
         for name, parameter in model.named_parameters():  # far enough from the defaults for every weight to matter
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
+            parameter.normal_(float("norm" in name and "gemma" not in family), 0.15)
     return model
 
 

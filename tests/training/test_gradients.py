@@ -113,11 +113,6 @@ def test_a_baseline_takes_the_gate_and_class_weights_only_when_asked(one_rank, s
     trainer.engine.close()
 
 
-@pytest.mark.parametrize("family", ["qwen3", "mistral"])
-def test_other_architectures(one_rank, tmp_path, family):
-    assert_exact(lockstep.compare({"model": str(save_tiny_model(tmp_path, family)), "training": {"max_steps": 2}}))
-
-
 def test_a_models_attention_dropout_is_left_off(one_rank, tmp_path):
     model = str(save_tiny_model(tmp_path, "llama", attention_dropout=0.5))
     assert_exact(lockstep.compare({"model": model, "lora": None, "training": {"max_steps": 1}}))

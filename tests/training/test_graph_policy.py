@@ -35,7 +35,7 @@ def run(cuda, monkeypatch):
 
     def record(self, size, adapter):
         size.graphs.append("recorded")
-        cuda.memory_reserved.return_value += MEMORY.activations(Batch.worst(size.tree.layouts[0].count))
+        cuda.memory_reserved.return_value += MEMORY.activations(Batch.worst(size.tree.layout().count))
 
     monkeypatch.setattr(graphs.DecoderGraphs, "_record", record)
     monkeypatch.setattr(graphs._Replay, "apply", lambda *_: "replayed")
@@ -98,9 +98,9 @@ def test_an_overwritten_padded_layout_gives_the_new_trees_attention(device, back
 
     first, second = arrays(90, 70), arrays(60, 40)
     tree, size = TreePass(first.padded(), device), len(second.tokens)
-    query, key, value = torch.randn(3, tree.layouts[0].count, 1, 16, device=device)
-    tree_attention(query, key, value, tree.layouts[0], backend=backend)
+    query, key, value = torch.randn(3, tree.layout().count, 1, 16, device=device)
+    tree_attention(query, key, value, tree.layout(), backend=backend)
     tree.overwrite(second.padded())
     exact = TreeLayout(torch.from_numpy(second.subtree_end), device)
     wanted = tree_attention(query[:size], key[:size], value[:size], exact, backend="torch")
-    torch.testing.assert_close(tree_attention(query, key, value, tree.layouts[0], backend=backend)[:size], wanted)
+    torch.testing.assert_close(tree_attention(query, key, value, tree.layout(), backend=backend)[:size], wanted)

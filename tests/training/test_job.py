@@ -26,6 +26,7 @@ from pvminer_fast.files.locks import lock_folder
 from pvminer_fast.training import checkpoints, train
 from pvminer_fast.training.trainer import Trainer
 from tests.support import pairs
+from tests.support.families import LONG_ROPE
 from tests.support.jobs import lines, losses, weights
 from tests.support.plain import Plain
 from tests.support.tiny import save_tiny_model
@@ -292,11 +293,8 @@ def test_settings_that_contradict_an_adapter_are_refused(job, sft_adapter, tmp_p
 @pytest.mark.parametrize(("family", "changes", "message"), [
     ("gemma", {}, "`gemma` architecture"),
     ("gemma2", {}, "`gemma2` architecture"),
-    ("gemma3_text", {}, "`gemma3_text` architecture"),
-    ("phi3", {"pad_token_id": 0}, "`phi3` architecture"),
-    ("granite", {"logits_scaling": 8.0}, "`granite` architecture"),
-    ("qwen2", {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}, "over 50 tokens"),
-    ("mistral", {"sliding_window": 50}, "over 50 tokens"),
+    ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
+    ("phi3", {"pad_token_id": 0, "rope_parameters": dict(LONG_ROPE), "original_max_position_embeddings": 9}, "over 9 "),
     ("llama", {"hidden_act": "gelu"}, "`gelu` activation"),
     ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE"),
 ])  # fmt: skip

@@ -61,7 +61,7 @@ def _launch(name: str, query: Tensor, key: Tensor, layout: TreeLayout, first: in
     else:
         grid = heads, triton.cdiv(layout.count, tiles.rows) - layout.queries_before(first) // tiles.rows
         arguments = *arguments, layout.visits(tiles, first)
-    tree = layout.seen_from, layout.seen_to, layout.count, layout.size, first
+    tree = layout.seen_from, layout.seen_to, layout.depths, layout.horizons, layout.count, layout.size, first
     getattr(kernels, name)[grid](query, key, *arguments, *tree, heads, key.shape[1], size, **tiles.arguments)
 
 

@@ -2,7 +2,7 @@
 
 Tensors are contiguous [tokens, heads, SIZE], of `count` queries and `size` keys; `log_sum_exp` and `deltas` are
 [heads, queries]. Keys before `first` have been handled by a trunk kernel, whose results are in `output`, `log_sum_exp`
-and `d_query`.
+and `d_query`. `depths` and `horizons` are None without a window.
 """
 
 import triton
@@ -40,7 +40,8 @@ def store_tile(tensor: tl.tensor, values: tl.tensor, start: int, count: int, HEA
 @triton.jit
 def _key_tile(
     queries: tl.tensor, rows: tl.tensor, key: tl.tensor, value: tl.tensor, seen_from: tl.tensor, seen_to: tl.tensor,
-    start: int, size: int, KEY_HEADS: tl.constexpr, COLUMNS: tl.constexpr, MASKED: tl.constexpr,
+    own_depths: tl.tensor, horizons: tl.tensor, start: int, size: int,
+    KEY_HEADS: tl.constexpr, COLUMNS: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The unscaled scores of the queries against one tile of keys, and that tile's keys and values."""
     start = tl.multiple_of(start, COLUMNS)
@@ -51,7 +52,10 @@ def _key_tile(
         columns = start + tl.arange(0, COLUMNS)
         firsts = tl.load(seen_from + columns, columns < size, 0)
         ends = tl.load(seen_to + columns, columns < size, 0)
-        scores = tl.where((firsts[None, :] <= rows[:, None]) & (rows[:, None] < ends[None, :]), scores, float("-inf"))
+        seen = (firsts[None, :] <= rows[:, None]) & (rows[:, None] < ends[None, :])
+        if horizons is not None:
+            seen &= own_depths[:, None] < tl.load(horizons + columns, columns < size, 0)[None, :]
+        scores = tl.where(seen, scores, float("-inf"))
     return scores, keys, values
 
 
@@ -79,7 +83,8 @@ def query_tile(
 @triton.jit(do_not_specialize=_SIZES)
 def attention(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, log_sum_exp: tl.tensor, scale: float,
-    visits: tl.tensor, seen_from: tl.tensor, seen_to: tl.tensor, count: int, size: int, first: int,
+    visits: tl.tensor, seen_from: tl.tensor, seen_to: tl.tensor, depths: tl.tensor, horizons: tl.tensor,
+    count: int, size: int, first: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(0)
@@ -87,6 +92,7 @@ def attention(
     value += head // (HEADS // KEY_HEADS) * SIZE
     start, visits = query_tile(visits, count, size, ROWS, COLUMNS)
     rows = start + tl.arange(0, ROWS)
+    own_depths = rows if depths is None else tl.load(depths + rows, rows < count, 0)
     log_sum_exp += head * count + rows
     queries = load_tile(query + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
     scale *= LOG2_E
@@ -99,7 +105,19 @@ def attention(
         for step in range(tl.load(visits + 1) if masked else tl.load(visits) - first // COLUMNS):
             at = tl.load(visits + 2 + step) if masked else first + step * COLUMNS
             scores, _, values = _key_tile(
-                queries, rows, key, value, seen_from, seen_to, at, size, KEY_HEADS, COLUMNS, masked
+                queries,
+                rows,
+                key,
+                value,
+                seen_from,
+                seen_to,
+                own_depths,
+                horizons,
+                at,
+                size,
+                KEY_HEADS,
+                COLUMNS,
+                masked,
             )
             peak, mass, total = softmax_step(scores, values, scale, peak, mass, total)
     store_tile(output + head * SIZE, total * (1 / mass)[:, None], start, count, HEADS)
@@ -110,7 +128,8 @@ def attention(
 def attention_queries(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, upstream: tl.tensor, log_sum_exp: tl.tensor, deltas: tl.tensor,
     scale: float, output: tl.tensor, d_query: tl.tensor,
-    visits: tl.tensor, seen_from: tl.tensor, seen_to: tl.tensor, count: int, size: int, first: int,
+    visits: tl.tensor, seen_from: tl.tensor, seen_to: tl.tensor, depths: tl.tensor, horizons: tl.tensor,
+    count: int, size: int, first: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The queries' gradient. Also writes `deltas`, upstream . output, for `attention_keys`."""
@@ -119,6 +138,7 @@ def attention_queries(
     value += head // (HEADS // KEY_HEADS) * SIZE
     start, visits = query_tile(visits, count, size, ROWS, COLUMNS)
     rows = start + tl.arange(0, ROWS)
+    own_depths = rows if depths is None else tl.load(depths + rows, rows < count, 0)
     queries = load_tile(query + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
     d_outputs = load_tile(upstream + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
     outputs = load_tile(output + head * SIZE, start, count, ROWS, HEADS, SIZE, True)
@@ -131,7 +151,19 @@ def attention_queries(
         for step in range(tl.load(visits + 1) if masked else tl.load(visits) - first // COLUMNS):
             at = tl.load(visits + 2 + step) if masked else first + step * COLUMNS
             scores, keys, values = _key_tile(
-                queries, rows, key, value, seen_from, seen_to, at, size, KEY_HEADS, COLUMNS, masked
+                queries,
+                rows,
+                key,
+                value,
+                seen_from,
+                seen_to,
+                own_depths,
+                horizons,
+                at,
+                size,
+                KEY_HEADS,
+                COLUMNS,
+                masked,
             )
             weights = tl.exp2(scores * (scale * LOG2_E) - normaliser[:, None])
             d_scores = weights * (tl.dot(d_outputs, values.T, input_precision="ieee") - delta[:, None])
@@ -144,7 +176,8 @@ def attention_queries(
 def attention_keys(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, upstream: tl.tensor, log_sum_exp: tl.tensor, deltas: tl.tensor,
     scale: float, d_key: tl.tensor, d_value: tl.tensor,
-    seen_from: tl.tensor, seen_to: tl.tensor, count: int, size: int, first: int,
+    seen_from: tl.tensor, seen_to: tl.tensor, depths: tl.tensor, horizons: tl.tensor,
+    count: int, size: int, first: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One query head's share of the gradients of keys and values, stored from token `first` on.
@@ -176,6 +209,11 @@ def attention_keys(
         delta = tl.load(deltas + begin + places, places < count - begin, 0.0)
         weights = tl.exp2(tl.dot(keys, queries.T, input_precision="ieee") * (scale * LOG2_E) - normaliser[None, :])
         weights = tl.where((first_seen <= places[None, :]) & (places[None, :] < last_seen), weights, 0.0)
+        if depths is not None:
+            own_depths = tl.load(depths + begin + places, places < count - begin, 0)
+            weights = tl.where(
+                own_depths[None, :] < tl.load(horizons + columns, columns < size, 0)[:, None], weights, 0.0
+            )
         d_scores = weights * (tl.dot(values, d_outputs.T, input_precision="ieee") - delta[None, :])
         d_values = tl.dot(weights.to(values.dtype), d_outputs, d_values, input_precision="ieee")
         d_keys = tl.dot(d_scores.to(keys.dtype), queries, d_keys, input_precision="ieee")

@@ -24,14 +24,22 @@ class TreeLayout:
     Every token has a key. `queries` lists those that have a query too, in rising order; by default all do. Both
     tensors are given on the CPU, so that nothing here waits for `device`.
 
-    The queries that see a key are always one run: query q sees key j when `seen_from[j] <= q < seen_to[j]`.
+    The queries that see a key are always one run: query q sees key j when `seen_from[j] <= q < seen_to[j]`. With a
+    `window`, a query sees only so many of its ancestors, itself included. It then also needs `depths[q] < horizons[j]`.
     """
 
-    def __init__(self, subtree_end: Tensor, device: torch.device | str = "cpu", queries: Tensor | None = None) -> None:
-        self.size, self.device = len(subtree_end), torch.device(device)
+    def __init__(
+        self,
+        subtree_end: Tensor,
+        device: torch.device | str = "cpu",
+        queries: Tensor | None = None,
+        window: int | None = None,
+    ) -> None:
+        self.size, self.device, self.window = len(subtree_end), torch.device(device), window
         self.count = self.size if queries is None else len(queries)
         self._read(subtree_end, queries)
         self.seen_from, self.seen_to = (send(each, self.device).clone() for each in (self._from, self._to))
+        self.depths, self.horizons = (send(each, self.device).clone() if window else None for each in self._reach)
         self._visits: dict[tuple[int, int, int], Tensor] = {}
 
     def _read(self, subtree_end: Tensor, queries: Tensor | None) -> None:
@@ -42,17 +50,31 @@ class TreeLayout:
         if not (np.diff(self.queries, prepend=-1, append=self.size) > 0).all():
             raise ValueError("queries must be distinct tokens of the tree, in rising order")
         before = np.bincount(self.queries + 1, minlength=self.size + 1).cumsum(dtype=np.int32)
-        seen = before[:-1] < before[ends]
-        self._from, self._to = np.where(seen, before[:-1], self.count), np.where(seen, before[ends], 0)
-        self.trunk = int((self._to == self.count).cumprod().sum())  # the first keys, which all later queries see
-        self.lead = int((self.queries[: self.trunk] == tokens[: min(self.trunk, self.count)]).sum())  # with queries
+        depths = (tokens - np.bincount(ends, minlength=self.size + 1)[:-1].cumsum()).astype(np.int32)
+        self.depth, self._reach = int(depths.max()) + 1, (depths[self.queries], depths + (self.window or self.size))
+        first, stop = before[:-1], self._within_window(before[ends]) if self.window else before[ends]
+        self._from, self._to = np.where(first < stop, first, self.count), np.where(first < stop, stop, 0)
+        # The trunk is the first keys, which all later queries see. The lead is the first queries, which see all before.
+        self.trunk = 0 if self.window else int((self._to == self.count).cumprod().sum())
+        chain = min(self.count, self.window or self.size)
+        self.lead = int(((self.queries[:chain] == tokens[:chain]) & (depths[:chain] == tokens[:chain])).sum())
         self._blocks: dict[tuple[int, int, torch.dtype], list[Block]] = {}
+
+    def _within_window(self, stops: np.ndarray) -> np.ndarray:
+        """Each key's run of queries, without those at its end that are too deep."""
+        (depths, horizons), cut = self._reach, np.empty_like(stops)
+        for stop in np.unique(stops):
+            least_from_here = np.minimum.accumulate(depths[:stop][::-1])[::-1]
+            cut[stops == stop] = least_from_here.searchsorted(horizons[stops == stop])
+        return cut
 
     def overwrite(self, subtree_end: Tensor, queries: Tensor | None = None) -> None:
         """Become another tree of this size, in the device memory that a CUDA graph has recorded."""
         self._read(subtree_end, queries)
-        self.seen_from.copy_(send(self._from, self.device))
-        self.seen_to.copy_(send(self._to, self.device))
+        tables = self.seen_from, self.seen_to, self.depths, self.horizons
+        for table, values in zip(tables, (self._from, self._to, *self._reach), strict=True):
+            if table is not None:
+                table.copy_(send(values, self.device))
         for sizes, table in self._visits.items():
             table.copy_(self._list_visits(*sizes))
 
@@ -73,6 +95,10 @@ class TreeLayout:
         whole = (most.accumulate(most.reduceat(self._from, keys)) <= queries) & (keys + columns <= self.size)
         whole &= least.accumulate(least.reduceat(self._to, keys)) >= least(queries + rows, self.count)
         masked = (most.reduceat(self._to, keys) > queries) & (least.reduceat(self._from, keys) < queries + rows)
+        if self.window:
+            depths, horizons = self._reach
+            whole[:] = False
+            masked &= least.reduceat(depths, queries[:, 0])[:, None] < most.reduceat(horizons, keys)
         masked &= ~whole & (keys >= first)
         firsts = np.argsort(~masked, axis=1, kind="stable") * columns
         return send(np.column_stack([whole.sum(1), masked.sum(1), firsts]).astype(np.int32), self.device)
@@ -80,11 +106,17 @@ class TreeLayout:
     def blocks(self, length: int, group: int, dtype: torch.dtype) -> list[Block]:
         """The queries after the lead, `length` at a time. A mask has a row for each of a query's `group` heads."""
         if (length, group, dtype) not in self._blocks:
-            seen_from, seen_to, blocks = torch.from_numpy(self._from), torch.from_numpy(self._to), []
+            (seen_from, seen_to, depths, horizons), blocks = (
+                map(torch.from_numpy, (self._from, self._to, *self._reach)),
+                [],
+            )
             for start, stop in self._runs(length):
-                queries = torch.arange(start, stop)[:, None]
-                keys = ((seen_from < stop) & (seen_to > start)).nonzero().squeeze(1)
-                mask = torch.where((seen_from[keys] <= queries) & (queries < seen_to[keys]), 0.0, -torch.inf).to(dtype)
+                queries, own_depths = torch.arange(start, stop)[:, None], depths[start:stop, None]
+                keys = ((seen_from < stop) & (seen_to > start) & (horizons > own_depths.min())).nonzero().squeeze(1)
+                seen = (seen_from[keys] <= queries) & (queries < seen_to[keys])
+                mask = torch.where(seen & (own_depths < horizons[keys]) if self.window else seen, 0.0, -torch.inf).to(
+                    dtype
+                )
                 # CUDA's kernel wants rows a multiple of 8 apart. Otherwise every layer makes and keeps a padded copy.
                 padded = send(torch.nn.functional.pad(mask, (0, -len(keys) % 8)), self.device)
                 blocks.append(Block(send(keys, self.device), padded.repeat_interleave(group, 0)[:, : len(keys)]))

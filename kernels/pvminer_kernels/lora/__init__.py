@@ -4,8 +4,8 @@ Projections of one input share one product with their stacked A. The adapter's t
 product adds to it, which saves a pass over the output.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,9 +15,12 @@ from torch.nn.functional import linear
 from pvminer_kernels.backend import Backend, launching_on, uses_triton
 from pvminer_kernels.lora import swiglu, swiglu_torch
 
+Activation = Literal["silu", "gelu_pytorch_tanh"]
+Frozen = Tensor | Callable[[], Tensor]  # a function is called just before each product, as to dequantise a weight
+
 
 def lora_projections(
-    inputs: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], a: Tensor, bs: Sequence[Tensor]
+    inputs: Tensor, weights: Sequence[Frozen], biases: Sequence[Tensor | None], a: Tensor, bs: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
     """Apply k projections to `inputs` [..., width]. `a` is [k rank, width], and each of `bs` [outputs, rank]."""
     return _Projections.apply(inputs, biases, a, *bs, *weights)
@@ -25,20 +28,27 @@ def lora_projections(
 
 def lora_mlp(
     inputs: Tensor,
-    weights: Sequence[Tensor],
+    weights: Sequence[Frozen],
     a_in: Tensor,
     a_out: Tensor,
     bs: Sequence[Tensor],
     backend: Backend = "auto",
+    activation: Activation = "silu",
 ) -> Tensor:
-    """down(silu(gate(x)) up(x)). `weights` and `bs` are in that order: gate, up, down. `a_in` stacks the first two."""
-    activation = swiglu if uses_triton(backend, inputs) and len(a_out) <= swiglu.MAX_RANK else swiglu_torch
+    """down(activation(gate(x)) up(x)). `weights` and `bs` are in that order. `a_in` stacks the A of gate and up."""
+    if activation not in ("silu", "gelu_pytorch_tanh"):
+        raise ValueError(f"activation must be 'silu' or 'gelu_pytorch_tanh', not {activation!r}")
+    kernels = swiglu if uses_triton(backend, inputs) and len(a_out) <= swiglu.MAX_RANK else swiglu_torch
     with launching_on(inputs):
-        return _Mlp.apply(inputs, activation, a_in, a_out, *(b.contiguous() for b in bs), *weights)
+        return _Mlp.apply(inputs, (kernels, activation != "silu"), a_in, a_out, *(b.contiguous() for b in bs), *weights)
 
 
-def _project(inputs: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None, low: Tensor, b: Tensor) -> Tensor:
-    return linear(low, b, bias).addmm_(rows, weight.T).view(*inputs.shape[:-1], -1)
+def _matrix(weight: Frozen) -> Tensor:
+    return weight if isinstance(weight, Tensor) else weight()
+
+
+def _project(inputs: Tensor, rows: Tensor, weight: Frozen, bias: Tensor | None, low: Tensor, b: Tensor) -> Tensor:
+    return linear(low, b, bias).addmm_(rows, _matrix(weight).T).view(*inputs.shape[:-1], -1)
 
 
 def _input_gradients(
@@ -46,7 +56,7 @@ def _input_gradients(
     inputs: Tensor,
     a: Tensor,
     upstreams: Sequence[Tensor],
-    weights: Sequence[Tensor],
+    weights: Sequence[Frozen],
     bs: Sequence[Tensor],
 ) -> tuple[Tensor | None, Tensor]:
     """The gradients of the input, if it needs one, and of the stacked A."""
@@ -58,7 +68,7 @@ def _input_gradients(
         return None, d_a
     d_inputs = d_low @ a
     for upstream, weight in zip(upstreams, weights, strict=True):
-        d_inputs.addmm_(upstream, weight)
+        d_inputs.addmm_(upstream, _matrix(weight))
     return d_inputs.view(inputs.shape), d_a
 
 
@@ -94,8 +104,9 @@ class _Mlp(torch.autograd.Function):
     ) -> Tensor:
         bs, weights = bs_and_weights[:3], bs_and_weights[3:]
         rows = inputs.flatten(0, -2)
-        gate, up, low_in = linear(rows, weights[0]), linear(rows, weights[1]), linear(rows, a_in)
-        inner = activation.forward(gate, up, low_in, bs[0], bs[1])
+        gate, up, low_in = (linear(rows, _matrix(each)) for each in (*weights[:2], a_in))
+        kernels, gelu = activation
+        inner = kernels.forward(gate, up, low_in, bs[0], bs[1], gelu)
         low_out = linear(inner, a_out)
         context.save_for_backward(inputs, gate, up, low_in, low_out, a_in, a_out, *bs)
         context.activation, context.weights = activation, weights
@@ -106,8 +117,9 @@ class _Mlp(torch.autograd.Function):
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         inputs, gate, up, low_in, low_out, a_in, a_out, *bs = context.saved_tensors
         upstream, weights = upstream.flatten(0, -2), context.weights
-        d_gate, d_up, d_b_gate, d_b_up, d_a_out = context.activation.backward(
-            gate, up, low_in, bs[0], bs[1], upstream @ weights[2], upstream @ bs[2], a_out.contiguous()
+        kernels, gelu = context.activation
+        d_gate, d_up, d_b_gate, d_b_up, d_a_out = kernels.backward(
+            gate, up, low_in, bs[0], bs[1], upstream @ _matrix(weights[2]), upstream @ bs[2], a_out.contiguous(), gelu
         )
         d_inputs, d_a_in = _input_gradients(context, inputs, a_in, (d_gate, d_up), weights[:2], bs[:2])
         return d_inputs, None, d_a_in, d_a_out, d_b_gate, d_b_up, upstream.T @ low_out, None, None, None

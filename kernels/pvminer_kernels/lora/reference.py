@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import gelu, linear, silu
 
 
 def lora_projections(
@@ -13,6 +13,14 @@ def lora_projections(
     return [linear(inputs, weight, bias) + inputs @ own_a.T @ b.T for weight, bias, own_a, b in parts]
 
 
-def lora_mlp(inputs: Tensor, weights: Sequence[Tensor], a_in: Tensor, a_out: Tensor, bs: Sequence[Tensor]) -> Tensor:
+def lora_mlp(
+    inputs: Tensor,
+    weights: Sequence[Tensor],
+    a_in: Tensor,
+    a_out: Tensor,
+    bs: Sequence[Tensor],
+    activation: str = "silu",
+) -> Tensor:
     gate, up = lora_projections(inputs, weights[:2], [None, None], a_in, bs[:2])
-    return lora_projections(silu(gate) * up, weights[2:], [None], a_out, bs[2:])[0]
+    opened = silu(gate) if activation == "silu" else gelu(gate, approximate="tanh")
+    return lora_projections(opened * up, weights[2:], [None], a_out, bs[2:])[0]

@@ -1,4 +1,4 @@
-"""SwiGLU with the MLP's adapters applied inside it, in Triton.
+"""SwiGLU, or its twin with GELU, with the MLP's adapters applied inside it, in Triton.
 
 The MLP's inner tensors are the widest in the model, and each separate rank-16 product would read or write one of them
 again. `gate`, `up` and `d_inner` are the frozen products [tokens, WIDTH]; `low` [tokens, 2 RANK] is the input times the
@@ -29,10 +29,21 @@ def _plus_product(tile: tl.tensor, inside: tl.tensor, left: tl.tensor, right: tl
     return tl.load(tile, inside, 0.0).to(tl.float32) + tl.dot(left, right.T, input_precision="ieee")
 
 
+@triton.jit
+def _argument(gates: tl.tensor, GELU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Both activations are x sigmoid(z), as 1 + tanh(u) = 2 sigmoid(2u). This is z, and its derivative."""
+    if GELU:
+        cubic = 0.044715 * gates * gates
+        return 1.5957691216057308 * gates * (1 + cubic), 1.5957691216057308 * (1 + 3 * cubic)
+    else:
+        return gates, 1.0
+
+
 @triton.jit(do_not_specialize=["count"])
 def swiglu(
     gate: tl.tensor, up: tl.tensor, low: tl.tensor, b_gate: tl.tensor, b_up: tl.tensor, inner: tl.tensor, count: int,
-    WIDTH: tl.constexpr, RANK: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, RANK: tl.constexpr, PADDED: tl.constexpr, GELU: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
@@ -42,15 +53,16 @@ def swiglu(
     low_up = _thin(low + RANK, rows, count, 2 * RANK, RANK, PADDED)
     gates = _plus_product(gate + offsets, inside, low_gate, _thin(b_gate, columns, WIDTH, RANK, RANK, PADDED))
     ups = _plus_product(up + offsets, inside, low_up, _thin(b_up, columns, WIDTH, RANK, RANK, PADDED))
-    tl.store(inner + offsets, (gates * tl.sigmoid(gates) * ups).to(inner.dtype.element_ty), inside)
+    argument, _ = _argument(gates, GELU)
+    tl.store(inner + offsets, (gates * tl.sigmoid(argument) * ups).to(inner.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["count"])
 def swiglu_backward(
     gate: tl.tensor, up: tl.tensor, low: tl.tensor, b_gate: tl.tensor, b_up: tl.tensor, d_inner: tl.tensor,
     d_low: tl.tensor, a_out: tl.tensor, d_up: tl.tensor, shares: tl.tensor, count: int, RUN: tl.constexpr,
-    STAGES: tl.constexpr, WIDTH: tl.constexpr, RANK: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr, WIDTH: tl.constexpr, RANK: tl.constexpr, PADDED: tl.constexpr, GELU: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Overwrites `d_inner` with the gate's gradient. Tiles are [columns, tokens], so that sums run over tokens."""
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -74,9 +86,10 @@ def swiglu_backward(
         ups = _plus_product(up + offsets, inside, own_up, low_up)
         d_inners = _plus_product(d_inner + offsets, inside, own_out, d_lows)
 
-        sigmoid = tl.sigmoid(gates)
+        argument, slope = _argument(gates, GELU)
+        sigmoid = tl.sigmoid(argument)
         opened = gates * sigmoid
-        d_gates = (d_inners * ups * (sigmoid + opened * (1 - sigmoid))).to(d_lows.dtype)
+        d_gates = (d_inners * ups * (sigmoid + opened * (1 - sigmoid) * slope)).to(d_lows.dtype)
         d_ups = (d_inners * opened).to(d_lows.dtype)
         tl.store(d_inner + offsets, d_gates, inside)
         tl.store(d_up + offsets, d_ups, inside)
@@ -95,15 +108,23 @@ def _sizes(b: Tensor) -> tuple[int, int, int]:
     return width, rank, max(16, triton.next_power_of_2(rank))
 
 
-def forward(gate: Tensor, up: Tensor, low: Tensor, b_gate: Tensor, b_up: Tensor) -> Tensor:
+def forward(gate: Tensor, up: Tensor, low: Tensor, b_gate: Tensor, b_up: Tensor, gelu: bool) -> Tensor:
     tiles, inner = tiles_for("swiglu", gate), torch.empty_like(gate)
     grid = triton.cdiv(gate.shape[1], tiles.columns), triton.cdiv(len(gate), tiles.rows)
-    swiglu[grid](gate, up, low, b_gate, b_up, inner, len(gate), *_sizes(b_gate), **tiles.arguments)
+    swiglu[grid](gate, up, low, b_gate, b_up, inner, len(gate), *_sizes(b_gate), gelu, **tiles.arguments)
     return inner
 
 
 def backward(
-    gate: Tensor, up: Tensor, low: Tensor, b_gate: Tensor, b_up: Tensor, d_inner: Tensor, d_low: Tensor, a_out: Tensor
+    gate: Tensor,
+    up: Tensor,
+    low: Tensor,
+    b_gate: Tensor,
+    b_up: Tensor,
+    d_inner: Tensor,
+    d_low: Tensor,
+    a_out: Tensor,
+    gelu: bool,
 ) -> tuple[Tensor, ...]:
     """Return the gradients of gate, up, their two B, and the A of down."""
     tiles, d_up = tiles_for("swiglu_backward", gate), torch.empty_like(up)
@@ -111,7 +132,7 @@ def backward(
     shares = gate.new_empty(grid[1], 3, *b_gate.shape, dtype=torch.float32)
     swiglu_backward[grid](
         gate, up, low, b_gate, b_up, d_inner, d_low, a_out, d_up, shares, len(gate), BACKWARD_ROWS, tiles.stages,
-        *_sizes(b_gate), **tiles.arguments,
+        *_sizes(b_gate), gelu, **tiles.arguments,
     )  # fmt: skip
     d_b_gate, d_b_up, d_a_out = shares.sum(0).to(gate.dtype)
     return d_inner, d_up, d_b_gate, d_b_up, d_a_out.T

@@ -20,17 +20,19 @@ def paged_attention(
     layout: PagedLayout,
     scale: float | None = None,
     backend: Backend = "auto",
+    window: int | None = None,
 ) -> Tensor:
     """`query` is [tokens, heads, size]. `key` and `value` are [key heads, slots, size], and hold the new tokens too.
 
-    There is no gradient. The output of a token that no segment has is undefined.
+    With a `window`, a token sees only so many keys, its own included. There is no gradient.
+    The output of a token that no segment has is undefined.
     """
     (tokens, heads, size), key_heads = query.shape, len(key)
     if key.shape != value.shape or key.shape[2] != size or heads % key_heads or tokens != len(layout.positions):
         raise ValueError(f"query {list(query.shape)}, key {list(key.shape)} and the layout do not match")
     scale = size**-0.5 if scale is None else scale
     if not uses_triton(backend, query):
-        return blocks.paged_attention(query, key, value, layout, scale)
+        return blocks.paged_attention(query, key, value, layout, scale, window)
     query, key, value = map(Tensor.contiguous, (query, key, value))
     tiles = tiles_for("paged_attention", query)
     tables = layout.tables(query.device, heads // key_heads, tiles)
@@ -40,6 +42,6 @@ def paged_attention(
         for level in range(levels):
             kernels.paged_attention[count, key_heads](
                 query, key, value, output, log_sum_exp, scale, *tables, key.shape[1], level, count,
-                heads, key_heads, size, width, PAGE, **tiles.arguments,
+                heads, key_heads, size, width, PAGE, window, **tiles.arguments,
             )  # fmt: skip
     return output

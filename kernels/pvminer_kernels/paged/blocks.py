@@ -27,15 +27,18 @@ def _products_in_bf16(wanted: bool) -> Iterator[None]:
         settings.fp32_precision = before
 
 
-def paged_attention(query: Tensor, key: Tensor, value: Tensor, layout: PagedLayout, scale: float) -> Tensor:
+def paged_attention(
+    query: Tensor, key: Tensor, value: Tensor, layout: PagedLayout, scale: float, window: int | None
+) -> Tensor:
+    window = window if window and window <= layout.positions.max() else None
     key_heads, size = key.shape[::2]
     query = query.unflatten(1, (key_heads, -1)).transpose(0, 1).float()  # [key heads, tokens, group, size]
     output, log_sum_exp = query.new_zeros(query.shape), query.new_full((*query.shape[:3], 1), -torch.inf)
     first_slots = torch.arange(key_heads, device=key.device)[:, None] * key.shape[1]
-    for level, blocks in reversed(list(enumerate(layout.blocks(query.device)))):
+    for level, blocks in reversed(list(enumerate(layout.blocks(query.device, window)))):
         for block in blocks:
             tokens, slots, mask = block
-            if key.is_cpu and key.dtype == torch.float32 and is_long(*slots.shape):
+            if key.is_cpu and key.dtype == torch.float32 and is_long(*slots.shape) and not window:
                 fused.attend(query, key, value, block, scale, output, log_sum_exp)
                 continue
             places = (first_slots + slots.flatten()).flatten()  # a CPU is fastest at gathering whole rows

@@ -20,7 +20,7 @@ def paged_attention(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, log_sum_exp: tl.tensor, scale: float,
     positions: tl.tensor, tiles: tl.tensor, pages: tl.tensor, capacity: int, level: int, count: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WINDOW: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = tiles + (level * count + tl.program_id(0)) * 6
     rows, stop = tl.load(tile) + tl.arange(0, ROWS), tl.load(tile + 1)
@@ -31,6 +31,13 @@ def paged_attention(
     inside, dimensions = rows < stop, tl.arange(0, WIDTH)[None, :]
     last_seen = tl.load(positions + rows // GROUP, inside, 0) - tl.load(tile + 3)
     whole, seen = tl.load(tile + 4), tl.load(tile + 5)
+    # The keys from `begin` to `clear` are on the window's edge, and those from `whole` on need the causal mask.
+    begin, clear = 0, 0
+    if WINDOW is not None:
+        begin = tl.minimum(tl.maximum(tl.min(tl.where(inside, last_seen, 2**30)) - WINDOW + 1, 0), whole)
+        begin = begin // COLUMNS * COLUMNS
+        clear = tl.maximum(tl.max(tl.where(inside, last_seen, 0)) - WINDOW + 1, 0)
+        clear = tl.minimum(tl.cdiv(clear, COLUMNS) * COLUMNS, whole)
     heads = rows // GROUP * HEADS + tl.program_id(1) * GROUP + rows % GROUP
     offsets = heads[:, None] * SIZE + dimensions
     queries = tl.load(query + offsets, _within(inside, SIZE, WIDTH), 0.0)
@@ -43,7 +50,10 @@ def paged_attention(
     first_slot = tl.program_id(1).to(tl.int64) * capacity
     in_tile = tl.arange(0, COLUMNS)[:, None] * SIZE + dimensions
     for masked in tl.static_range(2):
-        for start in range(whole if masked else 0, seen if masked else whole, COLUMNS):
+        for step in range(whole - (clear - begin) if masked else clear, seen if masked else whole, COLUMNS):
+            start = step
+            if masked and WINDOW is not None:
+                start = tl.where(step < whole, step - whole + clear, step)
             at = (first_slot + tl.load(pages + start // PAGE) * PAGE + start % PAGE) * SIZE
             columns = start + tl.arange(0, COLUMNS)
             if masked or SIZE != WIDTH:
@@ -54,6 +64,8 @@ def paged_attention(
             scores = tl.dot(queries, keys.T, input_precision="ieee")
             if masked:
                 scores = tl.where(columns[None, :] <= tl.minimum(last_seen, seen - 1)[:, None], scores, float("-inf"))
+            if masked and WINDOW is not None:
+                scores = tl.where(columns[None, :] > last_seen[:, None] - WINDOW, scores, float("-inf"))
             peak, mass, total = softmax_step(scores, values, scale, peak, mass, total)
     tl.store(output + offsets, (total * (1 / mass)[:, None]).to(output.dtype.element_ty), _within(inside, SIZE, WIDTH))
     tl.store(log_sum_exp + heads, (peak + tl.log2(mass)) / LOG2_E, inside)

@@ -62,7 +62,7 @@ class PagedLayout:
     def __init__(self, levels: Sequence[Sequence[Segment]], positions: np.ndarray, room: Room | None = None) -> None:
         self.levels, self.positions, self._room = levels, positions, room
         self._tables: dict[tuple[torch.device, int, Tiles], Tables] = {}
-        self._blocks: dict[torch.device, list[list[Block]]] = {}
+        self._blocks: dict[tuple[torch.device, int | None], list[list[Block]]] = {}
 
     def overwrite(self, levels: Sequence[Sequence[Segment]], positions: np.ndarray) -> None:
         self.levels, self.positions, self._blocks = levels, positions, {}
@@ -97,26 +97,30 @@ class PagedLayout:
         listed = np.fromiter(chain.from_iterable(one.pages for level in self.levels for one in level), np.int32)
         return self.positions.astype(np.int32), table, listed
 
-    def blocks(self, device: torch.device) -> list[list[Block]]:
+    def blocks(self, device: torch.device, window: int | None = None) -> list[list[Block]]:
         """For each level."""
-        if device not in self._blocks:
-            self._blocks[device] = []
+        if (device, window) not in self._blocks:
+            levels = self._blocks[device, window] = []
             for level in self.levels:
                 alike = defaultdict(list)
                 for one in level:
                     alike[(one.stop - one.first).bit_length() // 2, (one.length // 256).bit_length()].append(one)
-                self._blocks[device].append([self._block(segments, device) for segments in alike.values()])
-        return self._blocks[device]
+                levels.append([self._block(segments, device, window) for segments in alike.values()])
+        return self._blocks[device, window]
 
-    def _block(self, segments: list[Segment], device: torch.device) -> Block:
+    def _block(self, segments: list[Segment], device: torch.device, window: int | None) -> Block:
         first, stop, start, length = np.array([one[:4] for one in segments]).T[..., None]
         most = (stop - first).max()
         most += -most % TOKEN_MULTIPLE if is_long(len(segments), length.max() + 1) else 0
         tokens = np.minimum(first + np.arange(most), stop - 1)
-        keys, counts = np.arange(length.max() + 1), np.array([len(one.pages) for one in segments])
+        reach = self.positions[tokens] + 1 - start
+        skipped = np.clip(reach.min(1, keepdims=True) - window, 0, length) if window else np.zeros_like(length)
+        keys, counts = skipped + np.arange((length - skipped).max() + 1), np.array([len(one.pages) for one in segments])
         places = np.where(keys < length, keys, 0)  # storage that was never written may hold anything
         pages = np.fromiter(chain.from_iterable(one.pages for one in segments), np.int64)
         slots = pages[(counts.cumsum() - counts)[:, None] + places // PAGE] * PAGE + places % PAGE
-        seen = np.minimum(self.positions[tokens] + 1 - start, length)[..., None, None]
-        mask = np.where(keys[seen.min() :] < seen, np.float32(0), np.float32(-np.inf))
+        seen = np.minimum(reach, length)[..., None, None]
+        last = keys[:, None, None, 0 if window else seen.min() :]
+        visible = (last < seen) & (last >= reach[..., None, None] - window) if window else last < seen
+        mask = np.where(visible, np.float32(0), np.float32(-np.inf))
         return Block(*(send(one, device) for one in (tokens, slots, mask)))

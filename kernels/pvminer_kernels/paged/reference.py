@@ -7,12 +7,15 @@ from pvminer_kernels.paged.layout import PagedLayout
 from pvminer_kernels.sizes import PAGE
 
 
-def paged_attention(query: Tensor, key: Tensor, value: Tensor, layout: PagedLayout, scale: float) -> Tensor:
+def paged_attention(
+    query: Tensor, key: Tensor, value: Tensor, layout: PagedLayout, scale: float, window: int | None = None
+) -> Tensor:
     visible = torch.zeros(len(query), key.shape[1], dtype=torch.bool)
     for first, stop, start, length, pages in (segment for level in layout.levels for segment in level):
         places = torch.arange(length)
         slots = torch.tensor(pages)[places // PAGE] * PAGE + places % PAGE
-        visible[first:stop, slots] = start + places <= torch.from_numpy(layout.positions[first:stop, None])
+        behind = torch.from_numpy(layout.positions[first:stop, None]) - (start + places)
+        visible[first:stop, slots] = (behind >= 0) & (behind < (window or torch.inf))
     key, value = (tensor.repeat_interleave(query.shape[1] // len(key), dim=0) for tensor in (key, value))
     scores = (query.transpose(0, 1) @ key.mT * scale).masked_fill(~visible.to(query.device), -torch.inf)
     return (scores.softmax(-1) @ value).transpose(0, 1)
