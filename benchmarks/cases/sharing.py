@@ -84,7 +84,7 @@ def _compare(
 
 
 def sharing(recorder: Recorder, commit: str, model: str, layers: Sequence[int], budget: int, repeats: int) -> None:
-    """`layers` are the depths of the two comparisons. `budget` is the `tokens_per_micro_batch` that cuts a step of `pv-miner`."""
+    """`layers` has each comparison's depth. `budget` is the `tokens_per_micro_batch` that cuts a step."""
     with tempfile.TemporaryDirectory() as folder:
         unpack(commit, Path(folder))
         sides = {
