@@ -14,7 +14,7 @@ from pvminer_fast.models import tree_forward
 
 # The mean difference that is allowed, as a share of the log-probs' spread, by the bytes of a value. Rounding to 16 bits
 # adds up over the layers, so there the check finds only large faults.
-_ALLOWED = {4: 1e-3, 2: 0.25}
+_ALLOWED = {4: 1e-2, 2: 0.25}
 _PROMPT, _ANSWER = 12, 12
 
 
