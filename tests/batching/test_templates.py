@@ -94,9 +94,12 @@ def test_the_templates_are_there():
 def test_prompt_and_answer_are_the_templates_own_conversation(model, trained, name):
     prompt, answers = [user("Hi"), said("Hello"), user()], [GOLD, " No. \n"]
     chat, [example] = trained(model(name), [{"prompt": prompt, "chosen": answers[0], "rejected": answers[1]}])
-    wanted = [rendering(model(name), [*prompt, said(one)]) for one in answers]
-    if name == "deepseek_r1_distill":  # it never writes the block that its prompt opens
-        wanted = [re.sub(r"(?s)(.*Assistant.>)", rf"\1{EMPTY_BLOCK}", one) for one in wanted]
+    options = {"enable_thinking": False} if name == "smollm3" else {}
+    wanted = [rendering(model(name), [*prompt, said(one)], **options) for one in answers]
+    if name in ("deepseek_r1_distill", "olmo3_think"):  # they never write the block that their prompt opens
+        wanted = [re.sub(r"(?s)(.*(Assistant.>|assistant\n))", rf"\1{EMPTY_BLOCK}", one) for one in wanted]
+    if name in ("phi3_5", "phi4_mini"):  # after the turn's end, they also end the text
+        wanted = [one.removesuffix("</s>").removesuffix("\n") for one in wanted]
     assert texts(chat, example) == wanted
     ids, roles = example.answers[0]
     assert chat.tokenizer.decode(ids[roles == Role.SPAN]) == COST[2]
@@ -118,7 +121,7 @@ def test_training_prediction_and_the_export_have_one_prompt_with_no_open_block(m
         assert example.prompt.tolist() == [*predicted.instruction, *predicted.rest] == served["input_ids"]
     prompt = chat.tokenizer.decode(example.prompt)
     assert all(turn["content"] in prompt for turn in turns)
-    assert "think>" not in prompt.removesuffix(EMPTY_BLOCK)
+    assert "think>" not in prompt.rstrip("\n").removesuffix(EMPTY_BLOCK.rstrip("\n"))
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -132,6 +135,8 @@ def test_training_prediction_and_the_export_have_one_prompt_with_no_open_block(m
 ], ids=["call", "result", "reasoning"])  # fmt: skip
 def test_a_field_is_trained_as_the_template_shows_it_or_refused_by_name(model, trained, name, row):
     source, field = (TRL / f"{name}.jinja").read_text(), "tools" if "tools" in row else "reasoning_content"
+    if field == "tools" and name in ("phi4_mini", "smollm3"):  # they speak of tools, but show no calls
+        source, field = "", "tool(s|_calls)"
     if not re.search(r"\btools\b" if "tools" in row else r"\breasoning_content\b", source):
         with pytest.raises(UserError, match=f"rows, row 1: .*(does not show `{field}`|refused a conversation)"):
             trained(model(name), [row])
