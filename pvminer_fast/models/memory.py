@@ -1,6 +1,8 @@
 """One rank's device memory in training, and the micro-batch size and recomputation that it allows. No torch here."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, NamedTuple, Self
 
 from pvminer_fast.config import Config
@@ -179,4 +181,4 @@ class MemoryModel:
         layers = self.shape.layers
         if recompute != "auto":
             return layers if recompute else 0
-        return next((count for count in range(layers) if self.capacity(memory, count) >= tokens), layers)
+        return bisect_left(range(layers), tokens, key=partial(self.capacity, memory))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from pvminer_fast.errors import UserError
@@ -82,7 +83,7 @@ class ModelShape:
     def kv_width(self) -> int:
         return self.kv_heads * self.head_size
 
-    @property
+    @cached_property
     def projections(self) -> tuple[tuple[int, int], ...]:
         """(inputs, outputs) of each of the family's projections. One that stands for several has all their outputs."""
         hidden, query, kv, mlp = self.hidden, self.query_width, self.kv_width, self.mlp
@@ -101,12 +102,12 @@ class ModelShape:
         """In the model that PEFT adapts."""
         return f"{DECODER}.layers.{layer}.{projection}" if self.wrapped_in else self.path(layer, projection)
 
-    @property
+    @cached_property
     def projection_parameters(self) -> int:
         """The weights of one layer that take part in matrix products."""
         return sum(inputs * outputs for inputs, outputs in self.projections)
 
-    @property
+    @cached_property
     def layer_parameters(self) -> int:
         biases = self.query_width + 2 * self.kv_width if self.qkv_bias else 0
         qk_norms = {None: 0, "head": 2 * self.head_size, "all heads": self.query_width + self.kv_width}

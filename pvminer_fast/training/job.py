@@ -157,7 +157,7 @@ def _describe(trainer: Trainer, precision: str, first: Spread) -> None:
         "%d examples, %d steps, up to %d tokens a micro-batch.", len(trainer.examples), trainer.total, first.budget
     )
     if first.sharing:
-        log.info("The instruction is computed once a step, split over %d rank(s).", first.sharing.team)
+        log.info("The instruction is computed once a step, in %d slice(s).", first.sharing.team)
     if not trainer.config.objective.uses_samples:  # whose tokens are not known beforehand
         saving = token_saving(trainer.examples, trainer.config, setup.arranger)
         log.info("A step computes %.0f tokens in place of %.0f: %.1fx fewer.", *saving[::-1], saving.ratio)

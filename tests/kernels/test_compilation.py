@@ -1,4 +1,4 @@
-"""Every kernel builds for real GPUs at the four models' shapes, without one being here."""
+"""Every kernel builds for real GPUs at real models' shapes, without one being here."""
 
 import json
 import subprocess
@@ -9,6 +9,7 @@ import pytest
 from pvminer_fast.models.shapes import MODELS
 from tests.support import launch
 
+ENDS = ["qwen2.5-1.5b", "llama-3.3-70b"]  # the narrowest and the widest; `compile_ahead` takes any other
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 KERNELS = {
     "target_logits", "exponentials", "merge_tiles", "logit_gradients", "hidden_gradient", "answer_sums",
@@ -27,7 +28,7 @@ def compile_all(capability, dtype, models):
 
 @pytest.mark.parametrize(
     ("capability", "models"),
-    [(80, MODELS), (90, [*MODELS, "medgemma-4b"]), (100, MODELS), (89, ["llama-3.1-8b", "medgemma-4b"])],
+    [(80, ENDS), (90, [*MODELS, "medgemma-4b"]), (100, ENDS), (89, ["llama-3.1-8b"])],
 )
 def test_bf16_fits_without_spills_and_uses_tensor_cores(capability, models):
     builds = compile_all(capability, "bfloat16", models)

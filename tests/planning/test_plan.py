@@ -52,7 +52,8 @@ def test_the_whole_method_has_both_stages_and_its_predictions(plan):
     assert usual["method"]["second_stage_hours"] == usual["hours"]
     greedy = method("predict.samples=null")["prediction_hours"]
     messages = 1100 * (2 * 3 * 0.1 + 2 * 0.1)  # three adapters of each stage on validation, and two models on test
-    assert 1 < greedy * 3600 / (messages * 140 * 2 * 7e9 / 989e12) < 6
+    tokens = messages * (50 + 140) + 8 * 3300  # each of the eight predictions reads the instruction
+    assert 1 < greedy * 3600 / (tokens * 2 * 7.5e9 / 989e12) < 6
     assert (
         usual["method"]["prediction_hours"] > greedy > method("predict.samples=null", "--gpus", 8)["prediction_hours"]
     )

@@ -50,7 +50,7 @@ def share_held(model):
     return (whole + sum(p.numel() + shard(p).numel() for p in sharded)) / (whole + sum(map(whole_size, sharded)))
 
 
-def start(settings):
+def start(settings, on_every_rank=True):
     """Beside the config's keys, `instructions` lists those that the examples take in turn."""
     settings = dict(settings)
     instructions = settings.pop("instructions", [pairs.INSTRUCTION])
@@ -65,6 +65,8 @@ def start(settings):
     trainer = trainer_for(setup, tokenizer, examples, examples)(loaded, examples, examples, adapter)
     trainer.share_loaded = share_loaded
     trainer.score_reference()
+    if ranks.rank() and not (on_every_rank or config.objective.uses_samples):
+        return trainer, None
 
     model = in_nf4(source.base, setup.device) if source.in_nf4 else load_whole(source.base, dtype=torch.float64)
     if source.adapter:
@@ -91,9 +93,19 @@ def copy_weights(trainer, plain):
         parameter.copy_(weights[name])
 
 
+def keep_step(trainer):
+    """The collective calls of `compare`, for a rank whose verdict would be the first rank's."""
+    for step in trainer.steps():
+        whole(trainer, "weight"), trainer.step(step), whole(trainer, "exp_avg")
+    whole(trainer, "weight"), trainer.validate(), trainer.engine.close()
+    return {}
+
+
 def compare(settings):
     """The largest relative errors seen, and facts that show the scenario tested what it meant to."""
-    trainer, plain = start(settings)
+    trainer, plain = start(settings, on_every_rank=False)
+    if plain is None:
+        return keep_step(trainer)
     result = {"loss": 0.0, "gradient": 0.0, "norm": 0.0, "losses": [], "micro_batches": 0, "gate_shares": []}
     momentum, tokens = {}, []
     for step in trainer.steps():

@@ -172,7 +172,7 @@ def test_a_different_run_is_refused_by_what_changed_before_any_probe(job, tiny_l
     }
     neutral = {
         "tokens_per_micro_batch", "kernels", "recompute", "shard_weights", "cuda_graphs", "offload", "save_every",
-        "keep_checkpoints", "validate_every", "saved_adapters", "reference_cache",
+        "keep_checkpoints", "validate_every", "saved_adapters", "reference_cache", "share_instruction",
     }  # fmt: skip
     for key in TrainingConfig.model_fields.keys() - neutral - {"precision"}:  # so a new key must be sorted here
         changes[f"`training.{key}` was"] = job(training={key: 1 if key == "warmup_ratio" else 5})
