@@ -15,20 +15,24 @@ from pvminer_fast.training import ranks
 
 
 def count_peak(precision: str, shape: ModelShape, workload: str, variant: str) -> dict[str, Any]:
-    """Over the second step, when the optimizer has its state. Counting starts before the model exists."""
+    """Over a step in which the optimizer has its state, and ZeRO-3 knows the order of the layers.
+
+    Counting starts before the model exists.
+    """
     device.release()  # or an earlier trainer's garbage would be counted off
     with (
         profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler,
-        open_trainer(precision, shape, workload, VARIANTS[variant], steps=2, data_steps=1) as trainer,
+        open_trainer(precision, shape, workload, VARIANTS[variant], steps=3, data_steps=1) as trainer,
     ):
         skip_reference(trainer)
         step = trainer.prepare(trainer.examples)
-        trainer.step(step)
-        with record_function("second step"):
+        for _ in range(1 + trainer.setup.zero_holds_model):
+            trainer.step(step)
+        with record_function("counted step"):
             trainer.step(step)
     recorded: Any = profiler.profiler
     events = sorted(recorded.kineto_results.events(), key=lambda event: event.start_ns())
-    start = next(event.start_ns() for event in events if event.name() == "second step")
+    start = next(event.start_ns() for event in events if event.name() == "counted step")
     changes = [event for event in events if event.name() == "[memory]"]
     totals = zip(changes, accumulate(event.nbytes() for event in changes), strict=True)
     peak = max(total for event, total in totals if event.start_ns() >= start)

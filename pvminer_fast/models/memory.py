@@ -149,14 +149,15 @@ class MemoryModel:
         shape, width, tokens, rows = self.shape, self.width, batch.tokens, batch.rows
         layer, passing = self.layer_activations(batch.copies), 2 * (shape.mlp + shape.hidden) * width
         if recomputed == shape.layers:
-            in_layer = tokens * (passing + layer)
+            # Its input is among those kept, and the last norm has let go of two more.
+            in_layer = tokens * (passing + layer - 3 * shape.hidden * width)
         else:  # the last layer's backward, or that of the one before it, when the last has let go
             earlier = tokens * passing - self._in_last_layer(batch) if shape.layers > 1 else 0
             in_layer = max((tokens - batch.unread) * passing, earlier)
         if self.lora_rank and not self.fused:  # the activation's temporaries, for one run of rows
             in_layer += 3 * min(tokens * shape.mlp, sizes.CPU_RUN) * width
-        logits = rows * shape.vocabulary * (width if self.fused or width == 4 else width + 4)
-        in_head = rows * shape.hidden * (4 + 2 * width) + min(logits, HEAD_SCRATCH)
+        logits = min(rows * shape.vocabulary, HEAD_SCRATCH / width if self.fused else sizes.SCRATCH_LOGITS)
+        in_head = rows * shape.hidden * (4 + 2 * width) + logits * (width if self.fused or width == 4 else width + 4)
         if self.shard_weights and self.ranks > 1:  # gathering a weight takes twice its size for a moment
             in_head += shape.head_parameters * width
         if not self.lora_rank:  # the head's gradient, and its fp32 copy for the other ranks

@@ -1,6 +1,7 @@
 """A model's frozen weights: the base's, with any whole embeddings that its adapter brings in their place."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import transformers
@@ -53,6 +54,16 @@ def with_other_weights(source: ModelSource, state: dict[str, Tensor]) -> dict[st
     return {name: state.get(own, tensor) for name, own, tensor in stored if own in state or own != head}
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    before = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(before)
+
+
 def load_base(source: ModelSource, dtype: Any, device_map: Any) -> Any:
     """The transformers model, without LoRA."""
     weight_files(source)
@@ -65,13 +76,14 @@ def load_base(source: ModelSource, dtype: Any, device_map: Any) -> Any:
         origin = {"pretrained_model_name_or_path": None, "config": source.config, "state_dict": state}
     if source.in_nf4 and not source.stored_in_nf4:
         origin["quantization_config"] = nf4.loading_settings(dtype)
-    model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(source.config)].from_pretrained(
-        dtype=dtype,
-        device_map=device_map,
-        attn_implementation="sdpa",  # config.json could name a kernel on the Hub, which would be fetched and run
-        output_loading_info=True,
-        **origin,
-    )
+    with _quietly() if "key_mapping" in origin else nullcontext():  # it would list each vision weight as unexpected
+        model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(source.config)].from_pretrained(
+            dtype=dtype,
+            device_map=device_map,
+            attn_implementation="sdpa",  # config.json could name a kernel on the Hub, which would be fetched and run
+            output_loading_info=True,
+            **origin,
+        )
     if missing := sorted(report["missing_keys"]):  # transformers has filled them with random numbers
         raise UserError(f"model: {source.base_name} lacks {len(missing)} weights, such as {missing[0]}.")
     nf4.prepare(model, dtype)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-SCRATCH_LOGITS = 24 * 2**20  # each is held in fp32 and in the input's type
+from pvminer_kernels.sizes import SCRATCH_LOGITS
 
 
 def _logit_chunks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
