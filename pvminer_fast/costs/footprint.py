@@ -8,7 +8,7 @@ import numpy as np
 from pvminer_fast.batching.edges import Edges
 from pvminer_fast.costs.arranging import Arranger
 from pvminer_fast.models.memory import Batch, MemoryModel
-from pvminer_kernels.sizes import ATTENTION_RUN
+from pvminer_kernels.sizes import query_runs
 
 
 class Footprint(NamedTuple):
@@ -42,9 +42,13 @@ def largest(arranger: Arranger, steps: Iterable[Sequence[Edges]]) -> tuple[Footp
 
 
 def _batch(edges: Edges) -> Batch:
-    """In PyTorch's attention, each run of queries after the first sequence copies the keys that it sees."""
-    nodes, tree, read = edges.nodes, edges.tree, edges.read
-    leading = (nodes == np.arange(len(nodes))) & (tree.positions[nodes] == nodes)
-    copies, unread = 1 + tree.positions[nodes] / ATTENTION_RUN, len(nodes) - len(read)
-    read_copies = float(copies[read].mean()) if unread else 0
-    return Batch(len(nodes), len(edges.targets), unread, float(copies[~leading].sum()) / len(nodes), read_copies)
+    nodes, read = edges.nodes, edges.nodes[edges.read]
+    unread = len(nodes) - len(read)
+    return Batch(len(nodes), len(edges.targets), unread, _copies(edges, nodes), _copies(edges, read) if unread else 0)
+
+
+def _copies(edges: Edges, queries: np.ndarray) -> float:
+    """For each query. In PyTorch's attention, each run after the first sequence copies the keys that it sees."""
+    depths, places = edges.tree.positions[queries], np.arange(len(queries))
+    runs = query_runs(queries, int(((queries == places) & (depths == places)).sum()))
+    return sum(int(depths[start]) + stop - start for start, stop in runs) / len(queries)

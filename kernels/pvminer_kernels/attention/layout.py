@@ -1,6 +1,5 @@
 """Which token sees which, in the forms that the kernels read. Each is built once and serves every layer."""
 
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pvminer_kernels.backend import send
+from pvminer_kernels.sizes import query_runs
 from pvminer_kernels.tiles import Tiles
 
 
@@ -110,7 +110,7 @@ class TreeLayout:
                 map(torch.from_numpy, (self._from, self._to, *self._reach)),
                 [],
             )
-            for start, stop in self._runs(length):
+            for start, stop in query_runs(self.queries, self.lead, length):
                 queries, own_depths = torch.arange(start, stop)[:, None], depths[start:stop, None]
                 keys = ((seen_from < stop) & (seen_to > start) & (horizons > own_depths.min())).nonzero().squeeze(1)
                 seen = (seen_from[keys] <= queries) & (queries < seen_to[keys])
@@ -122,9 +122,3 @@ class TreeLayout:
                 blocks.append(Block(send(keys, self.device), padded.repeat_interleave(group, 0)[:, : len(keys)]))
             self._blocks[length, group, dtype] = blocks
         return self._blocks[length, group, dtype]
-
-    def _runs(self, length: int) -> list[tuple[int, int]]:
-        """A run does not span a long gap between queries, as those before it would be scored against its keys."""
-        gaps = np.flatnonzero(np.diff(self.queries[self.lead :]) > 2 * length) + self.lead + 1
-        parts = pairwise([self.lead, *gaps.tolist(), self.count])
-        return [(at, min(at + length, stop)) for start, stop in parts for at in range(start, stop, length)]
