@@ -21,3 +21,9 @@ def query_runs(queries: np.ndarray, lead: int, length: int = ATTENTION_RUN) -> l
     gaps = np.flatnonzero(np.diff(queries[lead:]) > 2 * length) + lead + 1
     parts = pairwise([lead, *gaps.tolist(), len(queries)])
     return [(at, min(at + length, stop)) for start, stop in parts for at in range(start, stop, length)]
+
+
+def unmasked_keys(subtree_end: np.ndarray, first: int, last: int) -> int:
+    """The tree's first tokens, that all from `first` to `last` see, if they are enough for a call of their own."""
+    count = int((np.minimum.accumulate(subtree_end[:first]) > last).sum())
+    return count if count >= ATTENTION_RUN else 0

@@ -119,7 +119,7 @@ class MemoryModel:
 
         A `held` pass has a copy of its own, and the gradients wait for it in fp32.
         """
-        in_layer = self.width * (1 + self.fused * (1 + held)) + 4 * held
+        in_layer = self.width * (2 + held) + 4 * held
         in_transit = 1.5 * (self.width + 4)  # the padded slices of one layer, and their gradients
         return tokens * 2 * self.shape.kv_width * (self.shape.layers * in_layer + in_transit)
 

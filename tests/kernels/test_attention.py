@@ -89,6 +89,13 @@ def test_a_sliding_window_counts_depth(device, monkeypatch, backend, window, que
     assert Probe(device, torch.float32, backend).attention(1, 1, 16, ends, queries=chosen, window=window).error < 1e-5
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cpu_attends_to_a_long_trunk_without_a_mask(dtype):
+    ends, queries = branching_tree(600, [150, 200]), torch.from_numpy(np.r_[0:20, 560:950])
+    assert [block.unmasked for block in TreeLayout(ends, queries=queries).blocks(256, 2, dtype)] == [560, 600]
+    assert Probe(torch.device("cpu"), dtype, "torch").attention(4, 2, 16, ends, queries=queries).passed
+
+
 def test_tiles_outside_a_window_are_skipped():
     ends, tiles = branching_tree(3300, [440] * 8), Tiles(64, 64, 4, 2)
     full, sliding = (TreeLayout(ends, window=window) for window in (None, 512))

@@ -1,19 +1,46 @@
 """Tree attention on PyTorch's own kernels: the lead causally, then runs of queries against their ancestors."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn.functional import scaled_dot_product_attention
 
 from pvminer_kernels.attention.layout import TreeLayout
 from pvminer_kernels.sizes import ATTENTION_RUN
+from pvminer_kernels.torch_private import cpu_attention, cpu_attention_backward
 
 
-def _attend(*tensors: Tensor, **options: Any) -> Tensor:
+def _attend(function: Callable[..., Tensor], *tensors: Tensor, **options: Any) -> Tensor:
     """Of [tokens, heads, size]."""
-    queries, keys, values = (tensor.transpose(0, 1)[None] for tensor in tensors)
-    return scaled_dot_product_attention(queries, keys, values, **options)[0].transpose(0, 1)
+    return function(*(tensor.transpose(0, 1)[None] for tensor in tensors), **options)[0].transpose(0, 1)
+
+
+class _TwoParts(torch.autograd.Function):
+    """One softmax over keys that need no mask and keys that do. The first need no copy either, and take less time."""
+
+    @staticmethod
+    def forward(context: Any, mask: Tensor, scale: float, query: Tensor, *keys_and_values: Tensor) -> Tensor:
+        plain, plain_mass = cpu_attention(query, keys_and_values[0], keys_and_values[1], scale)
+        masked, masked_mass = cpu_attention(query, keys_and_values[2], keys_and_values[3], scale, mask=mask)
+        share = torch.sigmoid(masked_mass - plain_mass)[..., None]
+        output = torch.addcmul(plain * (1 - share), masked, share).to(query.dtype)
+        context.save_for_backward(mask, query, output, torch.logaddexp(plain_mass, masked_mass), *keys_and_values)
+        context.scale = scale
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        mask, query, output, mass, *seen = context.saved_tensors
+        plain, masked = (
+            cpu_attention_backward(upstream, query, *own, output, mass, scale=context.scale, mask=own_mask)
+            for own, own_mask in ((seen[:2], None), (seen[2:], mask))
+        )
+        return None, None, plain[0] + masked[0], *plain[1:], *masked[1:]
 
 
 def tree_attention(query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, scale: float) -> Tensor:
@@ -25,7 +52,11 @@ def tree_attention(query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout
         own = [key[:lead], value[:lead]]
         if query.is_cuda:  # there, grouped heads in fp32 would fall back to storing every score
             own = [tensor.repeat_interleave(group, dim=1) for tensor in own]
-        parts.append(_attend(first, *own, is_causal=True, scale=scale, enable_gqa=not query.is_cuda))
+        parts.append(
+            _attend(
+                scaled_dot_product_attention, first, *own, is_causal=True, scale=scale, enable_gqa=not query.is_cuda
+            )
+        )
     if not blocks:
         return torch.cat(parts)
     # One gather for all runs: in backward, each gather fills a gradient of every key.
@@ -34,6 +65,10 @@ def tree_attention(query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout
     for run, block, *seen in zip(runs, blocks, keys, values, strict=True):
         # The heads that share keys go in as further queries: the CPU's kernel is fastest from 768 of them.
         stacked = run.unflatten(1, (-1, group)).transpose(1, 2).flatten(0, 1)
-        output = _attend(stacked, *seen, attn_mask=block.mask, scale=scale)
+        if block.unmasked:
+            plain = key[: block.unmasked], value[: block.unmasked]
+            output = _attend(partial(_TwoParts.apply, block.mask, scale), stacked, *plain, *seen)
+        else:
+            output = _attend(scaled_dot_product_attention, stacked, *seen, attn_mask=block.mask, scale=scale)
         parts.append(output.unflatten(0, (-1, group)).transpose(1, 2).flatten(1, 2))
     return torch.cat(parts)

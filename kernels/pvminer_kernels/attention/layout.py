@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from pvminer_kernels.backend import send
-from pvminer_kernels.sizes import query_runs
+from pvminer_kernels.sizes import query_runs, unmasked_keys
 from pvminer_kernels.tiles import Tiles
 
 
 class Block(NamedTuple):
-    """Every key that a run of queries sees, and the additive mask between the two."""
+    """What a run of queries sees: the first `unmasked` keys, and those of `keys` that the additive mask allows."""
 
+    unmasked: int
     keys: Tensor
     mask: Tensor
 
@@ -44,6 +45,7 @@ class TreeLayout:
 
     def _read(self, subtree_end: Tensor, queries: Tensor | None) -> None:
         ends, tokens = subtree_end.cpu().numpy(), np.arange(self.size)
+        self._ends = ends
         self.queries = tokens if queries is None else queries.cpu().numpy()
         if not ((ends > tokens) & (ends <= self.size)).all():
             raise ValueError("subtree_end[j] must lie after j, and at most at the number of tokens")
@@ -113,12 +115,17 @@ class TreeLayout:
             for start, stop in query_runs(self.queries, self.lead, length):
                 queries, own_depths = torch.arange(start, stop)[:, None], depths[start:stop, None]
                 keys = ((seen_from < stop) & (seen_to > start) & (horizons > own_depths.min())).nonzero().squeeze(1)
+                apart = self.device.type == "cpu" and not self.window  # only a CPU's kernel gives its log-sum-exp
+                unmasked = unmasked_keys(self._ends, *self.queries[[start, stop - 1]]) if apart else 0
+                keys = keys[unmasked:]
                 seen = (seen_from[keys] <= queries) & (queries < seen_to[keys])
                 mask = torch.where(seen & (own_depths < horizons[keys]) if self.window else seen, 0.0, -torch.inf).to(
                     dtype
                 )
                 # CUDA's kernel wants rows a multiple of 8 apart. Otherwise every layer makes and keeps a padded copy.
                 padded = send(torch.nn.functional.pad(mask, (0, -len(keys) % 8)), self.device)
-                blocks.append(Block(send(keys, self.device), padded.repeat_interleave(group, 0)[:, : len(keys)]))
+                blocks.append(
+                    Block(unmasked, send(keys, self.device), padded.repeat_interleave(group, 0)[:, : len(keys)])
+                )
             self._blocks[length, group, dtype] = blocks
         return self._blocks[length, group, dtype]
