@@ -27,9 +27,8 @@ class Footprint(NamedTuple):
         return [cls(*each, len(first.shared), first.holds) for each in zip(batches, waiting, strict=True)]
 
     def peak(self, model: MemoryModel, recomputed: int) -> float:
-        beside = model.shared_keys(self.shared, self.held) + (
-            model.kept(self.waiting, recomputed) if self.waiting else 0
-        )
+        beside = model.shared_keys(self.shared, self.held, recomputed, passes=2 if self.waiting else 1)
+        beside += model.kept(self.waiting, recomputed) if self.waiting else 0
         return model.peak(self.running, recomputed, beside)
 
 

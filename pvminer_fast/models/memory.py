@@ -114,14 +114,15 @@ class MemoryModel:
             saved += 0 if self.lora_rank else 2 * shape.hidden + shape.mlp
         return saved * self.width + 4 * shape.heads
 
-    def shared_keys(self, tokens: int, held: bool) -> float:
+    def shared_keys(self, tokens: int, held: bool, recomputed: int = 0, passes: int | None = None) -> float:
         """What so many shared tokens take: in each layer their keys and values, and the copy that attention keeps.
 
-        A `held` pass has a copy of its own, and the gradients wait for it in fp32.
+        Each of the `passes` in memory has such a copy. With a `held` one, the gradients wait for it in fp32.
         """
-        in_layer = self.width * (2 + held) + 4 * held
+        layers = self.shape.layers
+        copies = (passes or 1 + held) * min(layers, layers - recomputed + 1)
         in_transit = 1.5 * (self.width + 4)  # the padded slices of one layer, and their gradients
-        return tokens * 2 * self.shape.kv_width * (self.shape.layers * in_layer + in_transit)
+        return tokens * 2 * self.shape.kv_width * ((layers + copies) * self.width + layers * 4 * held + in_transit)
 
     def _in_last_layer(self, batch: Batch) -> float:
         if not batch.unread:
