@@ -120,11 +120,11 @@ def test_a_killed_job_resumes_to_the_same_weights(job, torn):
     unbroken, broken = job(**settings), job(output="broken", **settings)
     command = "deepspeed", "--master_addr", "127.0.0.1", "--master_port", launch.free_port(), "pvminer_fast/train.py"
     process = launch.start(*command, "--config", saved(broken))
-    train(unbroken)
     launch.wait_until(process, lambda: steps_logged(broken.output_dir) >= 5)
     os.killpg(process.pid, signal.SIGKILL)
     launch.finish([process])
     assert not (broken.output_dir / "adapter").exists()
+    train(unbroken)
     train(broken)
     torch.testing.assert_close(weights(broken), weights(unbroken), rtol=0, atol=0)
     for name in ("metrics", "validation"):
