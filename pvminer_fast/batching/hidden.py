@@ -17,7 +17,7 @@ from pvminer_kernels.backend import send
 from pvminer_kernels.sizes import padded_size
 
 # Of the layer, this pass's keys and values, and its `sent` and `order`: the shared tokens' keys and values.
-SharedKeys = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+FetchShared = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class TreeArrays(NamedTuple):
@@ -96,7 +96,7 @@ class TreePass:
         for (last, _), layout in self._layouts.items():
             layout.overwrite(torch.from_numpy(arrays.subtree_end), arrays.queries(last))
 
-    def run(self, decoder: Any, last: int | None = None, shared: SharedKeys | None = None, **kernels: Any) -> Tensor:
+    def run(self, decoder: Any, last: int | None = None, shared: FetchShared | None = None, **kernels: Any) -> Tensor:
         """The hidden states. Given the `last` layer's index, only those that are read are right.
 
         `kernels` go to `tree_attention`.
@@ -109,7 +109,7 @@ class TreePass:
     def _attend(
         self,
         last: int | None,
-        shared: SharedKeys | None,
+        shared: FetchShared | None,
         kernels: dict[str, Any],
         layer: int,
         query: Tensor,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from pvminer_fast.batching.edges import Edges
 from pvminer_fast.batching.spread import Spread, Spreader
 from pvminer_fast.batching.steps import Examples
 from pvminer_fast.config import TrainingConfig
@@ -35,6 +36,9 @@ class Arranger:
     def recomputed_layers(self, tokens: int, shared: int = 0, held: bool = False) -> int:
         """With the activations of so many tokens in memory, beside the keys of the shared ones."""
         return self.model.recomputed_layers(self._free(shared, held), tokens, self.training.recompute)
+
+    def recomputed_in(self, edges: Edges) -> int:
+        return self.recomputed_layers(edges.at_once, len(edges.shared), edges.holds)
 
     def _free(self, shared: int, held: bool) -> float:
         return self.memory - self.model.shared_keys(shared, held) / USABLE_SHARE

@@ -35,7 +35,7 @@ class Footprint(NamedTuple):
 def largest(arranger: Arranger, steps: Iterable[Sequence[Edges]]) -> tuple[Footprint, int]:
     """The pass with the highest peak in these steps of one rank, and the layers that it recomputes."""
     found = [
-        (footprint, arranger.recomputed_layers(edges.at_once, len(edges.shared), edges.holds))
+        (footprint, arranger.recomputed_in(edges))
         for passes in steps
         for footprint, edges in zip(Footprint.of(passes, on_cpu=arranger.gpu is None), passes, strict=True)
     ]

@@ -91,9 +91,7 @@ def _load(arranger: Arranger, steps: Sequence[Sequence[Edges]], exchange: Exchan
     """The mean of these steps, which are so many `parts` of a real one."""
     passes = [edges for step in steps for edges in step]
     total = sum(map(Work.of_tree, passes), Work())
-    recomputed = sum(
-        len(edges.nodes) * arranger.recomputed_layers(edges.at_once, len(edges.shared), edges.holds) for edges in passes
-    )
+    recomputed = sum(len(edges.nodes) * arranger.recomputed_in(edges) for edges in passes)
     return Load(
         arranger.model, total / parts, len(passes) / parts, recomputed / total.tokens, exchange, arranger.graphs
     )

@@ -74,7 +74,7 @@ class Scorer(nn.Module):
     def forward(self, edges: Edges, head: HeadFunction) -> Tensor:
         """What `head` makes of the edges."""
         kernels, device, part = self.setup.kernels, self.setup.device, edges.part
-        self.recomputed = self.setup.arranger.recomputed_layers(edges.at_once, len(edges.shared), edges.holds)
+        self.recomputed = self.setup.arranger.recomputed_in(edges)
         replayed = self.graphs(self.adapter, edges) if self.graphs and self.adapter is not None else None
         if replayed is not None:
             hidden = replayed.index_select(0, send(edges.parents, device))
