@@ -17,7 +17,8 @@ from torch.profiler import ProfilerActivity, profile
 from pvminer_fast.batching.micro_batch import build_micro_batch
 from pvminer_fast.config import ObjectiveConfig
 from pvminer_fast.inference.schedule import pages_for
-from pvminer_fast.models.shapes import MODELS, ModelShape
+from pvminer_fast.models.named import MODELS
+from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.planning.workloads import WORKLOADS, make_examples
 from pvminer_kernels import TreeLayout, lora_mlp, tiles, token_logprobs, tree_attention
 from pvminer_kernels.paged import PagedLayout, Segment, paged_attention
@@ -75,8 +76,9 @@ def _forward_and_backward(family: str, model: str, workload: str) -> Callable[[]
             probe.normal(tokens, heads, shape.head_size) for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
         )
         return lambda: torch.autograd.grad(tree_attention(q, k, v, layout), [q, k, v], q)
-    weights = [probe.normal(outputs, inputs, scale=0.02, trainable=False) for inputs, outputs in shape.projections[4:]]
-    bs = [probe.normal(outputs, 16, scale=0.02) for _, outputs in shape.projections[4:]]
+    sizes = [shape.projections[0, name] for name in shape.family.mlp_in + shape.family.mlp_out]
+    weights = [probe.normal(outputs, inputs, scale=0.02, trainable=False) for inputs, outputs in sizes]
+    bs = [probe.normal(outputs, 16, scale=0.02) for _, outputs in sizes]
     inputs, a_in, a_out = (
         probe.normal(tokens, shape.hidden),
         probe.normal(32, shape.hidden),

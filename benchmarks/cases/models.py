@@ -13,6 +13,7 @@ from benchmarks.cases.words import word_tokenizer
 from benchmarks.harness.device import DEVICE
 from pvminer_fast.models import nf4
 from pvminer_fast.models.families import FAMILIES
+from pvminer_fast.models.peft_files import lora_names
 from pvminer_fast.models.shapes import ModelShape
 
 LORA_RANK, LORA_ALPHA = 16, 32
@@ -49,7 +50,7 @@ def seeded_model(shape: ModelShape, dtype: torch.dtype) -> Any:
 def in_nf4(model: Any) -> Any:
     """The same weights, as `quantize: nf4` loads them."""
     options = {
-        "quantization_config": nf4.loading_settings(model.dtype),
+        "quantization_config": nf4.loading_settings(model.dtype, FAMILIES[model.config.model_type]),
         "dtype": model.dtype,
         "device_map": {"": DEVICE},
     }
@@ -61,11 +62,9 @@ def in_nf4(model: Any) -> Any:
 def seeded_adapter(shape: ModelShape) -> dict[str, torch.Tensor]:
     """LoRA weights under PEFT's names. B is not zero, so that A has a gradient to compare too."""
     weights = {}
-    for layer in range(shape.layers):
-        for projection, (inputs, outputs) in zip(shape.family.projections, shape.projections, strict=True):
-            for part, size in (("A", (LORA_RANK, inputs)), ("B", (outputs, LORA_RANK))):
-                name = f"base_model.model.model.layers.{layer}.{projection}.lora_{part}.weight"
-                weights[name] = seeded_normal(name, size, torch.bfloat16, std=0.01).float()
+    for projection, (inputs, outputs) in shape.projections.items():
+        for name, size in zip(lora_names(shape, *projection), [(LORA_RANK, inputs), (outputs, LORA_RANK)], strict=True):
+            weights[name] = seeded_normal(name, size, torch.bfloat16, std=0.01).float()
     return weights
 
 

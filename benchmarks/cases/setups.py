@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from pvminer_fast.models import shapes
+from pvminer_fast.models import named
 from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.planning import workloads
 from pvminer_fast.planning.workloads import Workload
 
-MODELS = shapes.MODELS | {
+MODELS = named.MODELS | {
     # Two of SmolLM2-135M's 30 layers with 2/30 of its vocabulary, so that the head keeps its share of the work.
     "smollm2-135m-slice": ModelShape(2, 576, 1536, 9, 3, 64, 3277, tied=True, qkv_bias=False),
     # Qwen2.5-1.5B's depth with next to no arithmetic: what is left is the cost of the loop.

@@ -8,7 +8,7 @@ from pvminer_fast.costs.footprint import Footprint
 from pvminer_fast.costs.hardware import GPU_ALIASES, Cluster
 from pvminer_fast.costs.speed import Speed
 from pvminer_fast.models.memory import Batch
-from pvminer_fast.models.shapes import MODELS
+from pvminer_fast.models.named import MODELS
 from pvminer_fast.planning.calibration import Calibration, fit, memory_model_of, predict, usable_rows
 from pvminer_fast.planning.estimate import Estimate, estimate
 from pvminer_fast.planning.inputs import describe_job

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from pvminer_kernels.paged import PagedLayout as PagedLayout
     from pvminer_kernels.paged import Segment as Segment
     from pvminer_kernels.paged import paged_attention as paged_attention
+    from pvminer_kernels.recurrence import RecurrenceLayout as RecurrenceLayout
+    from pvminer_kernels.recurrence import gated_delta as gated_delta
+    from pvminer_kernels.recurrence import tree_convolution as tree_convolution
 
 _MODULES = {
     "attention": ("TreeLayout", "tree_attention"),
@@ -24,6 +27,7 @@ _MODULES = {
     "head": ("AnswerScores", "score_answers", "token_logprobs"),
     "lora": ("lora_mlp", "lora_projections"),
     "paged": ("PagedLayout", "Segment", "paged_attention"),
+    "recurrence": ("RecurrenceLayout", "gated_delta", "tree_convolution"),
 }
 __all__ = [name for names in _MODULES.values() for name in names]
 

@@ -85,14 +85,17 @@ class Probe:
     def _integers(self, limit: int, count: int) -> Tensor:
         return torch.randint(limit, (count,), generator=self._generator, device=self.device)
 
-    def head(self, width: int, trainable: bool, rows: int = 70, vocabulary: int = 300) -> Outcome:
+    def head(
+        self, width: int, trainable: bool, rows: int = 70, vocabulary: int = 300, cap: float | None = None
+    ) -> Outcome:
         weight = self.normal(vocabulary, width, scale=width**-0.5, trainable=trainable)
         targets = self._integers(vocabulary, rows)
         # As in a tuned model, rows range from wrong to very sure of their target.
         sureness = torch.linspace(-2, 20, rows, device=self.device)[:, None]
         hidden = (self.normal(rows, width, scale=2) + sureness * weight[targets]).detach().to(self.dtype)
-        fast = partial(token_logprobs, targets=targets, backend=self.backend)
-        return compare(fast, partial(head_reference.token_logprobs, targets=targets), [hidden.requires_grad_(), weight])
+        fast = partial(token_logprobs, targets=targets, backend=self.backend, cap=cap)
+        reference = partial(head_reference.token_logprobs, targets=targets, cap=cap)
+        return compare(fast, reference, [hidden.requires_grad_(), weight])
 
     def sums(self) -> Outcome:
         logprobs = -self.normal(500).detach().float().abs()
@@ -114,24 +117,35 @@ class Probe:
         trunk_kernel: TrunkKernel | None = None,
         queries: Tensor | None = None,
         window: int | None = None,
+        sinks: bool = False,
+        cap: float | None = None,
     ) -> Outcome:
-        layout, scale = TreeLayout(subtree_end, self.device, queries, window), size**-0.5
-        return compare(
-            partial(tree_attention, layout=layout, scale=scale, backend=self.backend, trunk_kernel=trunk_kernel),
-            partial(
-                attention_reference.tree_attention, subtree_end=subtree_end, scale=scale, queries=queries, window=window
-            ),
-            [self.normal(layout.count, heads, size), *(self.normal(layout.size, key_heads, size) for _ in range(2))],
-        )
+        layout, shared = TreeLayout(subtree_end, self.device, queries, window), {"scale": size**-0.5, "cap": cap}
+        fast = _with_sinks(tree_attention, layout=layout, backend=self.backend, trunk_kernel=trunk_kernel, **shared)
+        tree = {"subtree_end": subtree_end, "queries": queries, "window": window}
+        inputs = [
+            self.normal(layout.count, heads, size),
+            *(self.normal(layout.size, key_heads, size) for _ in range(2)),
+        ]
+        inputs += [self.normal(heads, scale=3)] if sinks else []
+        return compare(fast, _with_sinks(attention_reference.tree_attention, **tree, **shared), inputs)
 
-    def paged_attention(self, heads: int, key_heads: int, size: int, window: int | None = None) -> Outcome:
-        layout, scale = samples_of_messages(), size**-0.5
+    def paged_attention(
+        self,
+        heads: int,
+        key_heads: int,
+        size: int,
+        window: int | None = None,
+        sinks: bool = False,
+        cap: float | None = None,
+    ) -> Outcome:
+        layout = samples_of_messages()
+        shared = {"layout": layout, "scale": size**-0.5, "window": window, "cap": cap}
         stored = [self.normal(key_heads, 12 * PAGE, size, trainable=False) for _ in range(2)]
-        return compare(
-            partial(paged_attention, layout=layout, scale=scale, backend=self.backend, window=window),
-            partial(paged_reference.paged_attention, layout=layout, scale=scale, window=window),
-            [self.normal(len(layout.positions), heads, size, trainable=False), *stored],
-        )
+        inputs = [self.normal(len(layout.positions), heads, size, trainable=False), *stored]
+        inputs += [self.normal(heads, scale=3, trainable=False)] if sinks else []
+        fast = _with_sinks(paged_attention, backend=self.backend, **shared)
+        return compare(fast, _with_sinks(paged_reference.paged_attention, **shared), inputs)
 
     def choice(self, vocabulary: int, constrained: bool, sampled: bool, rows: int = 5) -> Outcome:
         """A wrong token fails outright. The logits are peaked, so that no draw falls within rounding of two tokens."""
@@ -156,6 +170,11 @@ class Probe:
 
         inputs = [self.normal(tokens, width), *weights, *adapters]
         return compare(unpacked(partial(lora_mlp, backend=self.backend)), unpacked(lora_reference.lora_mlp), inputs)
+
+
+def _with_sinks(attention: Callable[..., Tensor], **options: Any) -> Callable[..., Tensor]:
+    """So that `compare` can give the sinks as a fourth input."""
+    return lambda query, key, value, sinks=None: attention(query, key, value, sinks=sinks, **options)
 
 
 def branching_tree(trunk: int, branches: Sequence[int]) -> Tensor:

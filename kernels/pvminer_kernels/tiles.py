@@ -46,6 +46,12 @@ WIDE_HEADS = {
     "attention_keys": Tiles(16, 32, 8, 2),
     "paged_attention": Tiles(64, 32, 8, 2),
 }
+WIDEST_HEADS = {  # likewise, over 256
+    "attention": Tiles(32, 32, 8, 1),
+    "attention_queries": Tiles(16, 32, 8, 1),
+    "attention_keys": Tiles(16, 16, 8, 1),
+    "paged_attention": Tiles(32, 32, 8, 1),
+}
 # Exact fp32 products cannot use tensor cores, so their operands sit in registers.
 EXACT = {
     "head": Tiles(32, 64, 8, 2),
@@ -70,5 +76,5 @@ def tiles_for(kernel: str, like: Tensor) -> Tiles:
     if major and like.dtype == torch.float32:
         return EXACT[kernel]
     if kernel in WIDE_HEADS and like.shape[-1] > 128:
-        return WIDE_HEADS[kernel]
+        return (WIDEST_HEADS if like.shape[-1] > 256 else WIDE_HEADS)[kernel]
     return (HOPPER if major in (0, 9) else PORTABLE)[kernel]

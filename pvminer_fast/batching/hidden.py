@@ -1,7 +1,7 @@
 """From a tree's edges to the hidden states that the head reads."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,13 +10,16 @@ from torch import Tensor
 
 from pvminer_fast.batching.edges import Edges
 from pvminer_fast.batching.sharing import padded_shared
+from pvminer_fast.models.delta_net import Rule
 from pvminer_fast.models.last_layer import spread_rows
-from pvminer_fast.models.tree_forward import run_decoder
-from pvminer_kernels import TreeLayout, tree_attention
+from pvminer_fast.models.tree_forward import Attend, run_decoder
+from pvminer_kernels import RecurrenceLayout, TreeLayout, tree_attention
 from pvminer_kernels.backend import send
+from pvminer_kernels.recurrence.layout import tree_parents
 from pvminer_kernels.sizes import padded_size
 
 # Of the layer, this pass's keys and values, and its `sent` and `order`: the shared tokens' keys and values.
+# In a recurrent layer, the recurrence's inputs take their place.
 FetchShared = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
@@ -102,32 +105,46 @@ class TreePass:
         `kernels` go to `tree_attention`.
         """
         last = last if len(self.read) else None
-        attend = partial(self._attend, last, shared, kernels)
-        attend.read = None if last is None else self.read  # type: ignore[attr-defined]
-        return run_decoder(decoder, self.inputs.view(2, -1), attend)
+        attention, recurrence = partial(self._attend, last, shared, **kernels), partial(self._recur, shared)
+        return run_decoder(
+            decoder, self.inputs.view(2, -1), Attend(attention, recurrence, None if last is None else self.read)
+        )
+
+    def _with_shared(self, shared: FetchShared, layer: int, own: Tensor) -> Tensor:
+        return torch.cat([shared(layer, own, self.sent, self.order), own])
 
     def _attend(
         self,
         last: int | None,
         shared: FetchShared | None,
-        kernels: dict[str, Any],
         layer: int,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        scale: float,
         window: int | None,
+        **options: Any,
     ) -> Tensor:
         if shared:
-            own = torch.stack([key, value], dim=1)
-            both = torch.cat([shared(layer, own, self.sent, self.order), own])
+            both = self._with_shared(shared, layer, torch.stack([key, value], dim=1))
             key, value = both.transpose(0, 1).index_select(1, self.sources)
         if layer != last:
-            return tree_attention(query, key, value, self.layout(False, window), scale, **kernels)
-        output = tree_attention(
-            query.index_select(0, self.read), key, value, self.layout(True, window), scale, **kernels
-        )
+            return tree_attention(query, key, value, self.layout(False, window), **options)
+        output = tree_attention(query.index_select(0, self.read), key, value, self.layout(True, window), **options)
         return spread_rows(output, self.read, len(query))
+
+    @cached_property
+    def _chunks(self) -> tuple[RecurrenceLayout, Tensor]:
+        """Of the whole tree, and the nodes of this pass's tokens."""
+        device = self._flat.device
+        return RecurrenceLayout(tree_parents(self._arrays.subtree_end), device), send(self._arrays.nodes, device)
+
+    def _recur(self, shared: FetchShared | None, layer: int, inputs: Tensor, rule: Rule) -> Tensor:
+        """Every pass runs the rule over all shared tokens, so that no rank waits for another's state."""
+        layout, nodes = self._chunks
+        if not shared:
+            return rule(inputs, layout, (None, None))[0]
+        inputs = self._with_shared(shared, layer, inputs).index_select(0, self.sources)
+        return rule(inputs, layout, (None, None))[0].index_select(0, nodes)
 
 
 def tree_hidden(decoder: Any, edges: Edges, device: torch.device, **options: Any) -> Tensor:

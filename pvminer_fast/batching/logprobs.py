@@ -33,7 +33,9 @@ def answer_logprobs(
     edges, device = build_edges(sides), held.head.device
     hidden = tree_hidden(held, edges, device, backend=backend)
     with torch.autocast(device.type, enabled=False):
-        logprobs = token_logprobs(hidden.to(held.head.dtype), held.head, send(edges.targets, device), backend)
+        logprobs = token_logprobs(
+            hidden.to(held.head.dtype), held.head, send(edges.targets, device), backend, held.logit_cap
+        )
     return list(logprobs.float()[send(edges.rows, device)].split(np.diff(edges.offsets).tolist()))
 
 

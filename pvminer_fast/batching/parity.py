@@ -22,13 +22,13 @@ _PROMPT, _ANSWER = 12, 12
 def _as_transformers_runs_it(model: Any) -> Iterator[None]:
     """Without the `forward` functions that we have put on its modules."""
     ours = {module: vars(module).pop("forward") for module in model.modules() if "forward" in vars(module)}
-    model.set_attn_implementation("sdpa")
+    model.set_attn_implementation("eager")  # the only one that has sinks and soft caps everywhere
     try:
         yield
     finally:
-        model.set_attn_implementation(tree_forward.NAME)
         for module, forward in ours.items():
             module.forward = forward
+        tree_forward.take_over(model)
 
 
 @torch.no_grad()

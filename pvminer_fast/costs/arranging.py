@@ -74,7 +74,7 @@ class Arranger:
 
     @property
     def graphs(self) -> bool:
-        return self.training.cuda_graphs and self.model.fused
+        return self.training.cuda_graphs and self.model.fused and self.model.shape.replayable
 
     @cached_property
     def _cluster(self) -> Cluster:

@@ -66,7 +66,7 @@ def step_traffic(model: MemoryModel, passes: float, exchange: Exchange = ALONE) 
             near, near_gathers = total - gathered, calls - gathers
         else:
             gathered, gathers = total, calls
-    keys = shape.layers * exchange.team * exchange.width * 2 * shape.kv_width
+    keys = shape.layers * exchange.team * exchange.width * shape.shared_width
     return Traffic(
         Flow(model.width * gathered, gathers, model.ranks),
         Flow(model.width * near, near_gathers, group or 1),

@@ -1,15 +1,47 @@
 """How much arithmetic a batch needs: no recomputation, masked tiles or padding."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import compress, starmap
 from operator import add, mul
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from pvminer_fast.batching.edges import Edges
 from pvminer_fast.batching.tokens import TokenizedExample
 from pvminer_fast.models.shapes import ModelShape
+
+
+class _Sizes(NamedTuple):
+    """Sums over the layers."""
+
+    weights: tuple[float, float]  # that a token is multiplied by, and those of them that an unread one skips
+    adapters: tuple[float, float]  # likewise, for each rank of LoRA
+    queries: float
+    sliding: float  # the queries' width in layers with a window
+    last: float  # and in the last layer
+    recurrence: float  # multiplications by a state
+
+
+@cache
+def _sizes(shape: ModelShape) -> _Sizes:
+    family, stack = shape.family, shape.stack
+    skipped = [
+        sizes for name, sizes in stack[-1].projections.items() if name not in family.attention_in + family.recurrent_in
+    ]
+
+    def total(size: Callable[[int, int], int], more: int = 0) -> tuple[float, float]:
+        return sum(starmap(size, shape.projections.values())) + more, sum(starmap(size, skipped))
+
+    widths = [shape.heads * layer.attention.head_size if layer.attention else 0 for layer in stack]
+    sliding = sum(compress(widths, (layer.attention and layer.attention.window for layer in stack)))
+    states = sum(math.prod(layer.recurrence.stored[1]) for layer in stack if layer.recurrence)
+    return _Sizes(
+        total(mul, sum(layer.multiplied for layer in stack)), total(add), sum(widths), sliding, widths[-1], 3 * states
+    )
 
 
 @dataclass(frozen=True)
@@ -32,24 +64,24 @@ class Work:
     def __truediv__(self, count: float) -> "Work":
         return Work(*(value / count for value in vars(self).values()))
 
-    def _through(self, shape: ModelShape, size: Callable[[int, int], int]) -> float:
-        """Tokens times the `size` of each projection that they go through, given its inputs and outputs."""
-        sizes = [size(*projection) for projection in shape.projections]
-        return self.tokens * shape.layers * sum(sizes) - self.unread * sum(sizes[len(shape.family.attention_in) :])
+    def _through(self, sizes: tuple[float, float]) -> float:
+        """Of a size summed over all layers, and over what an unread token skips."""
+        return self.tokens * sizes[0] - self.unread * sizes[1]
 
     def forward_flops(self, shape: ModelShape, lora_rank: int | None) -> tuple[float, float, float]:
-        """Of the projections with their adapters, of attention, and of the head."""
-        weights = self._through(shape, mul) + (lora_rank or 0) * self._through(shape, add)
+        """Of the weights with their adapters, of attention and the recurrence, and of the head."""
+        sizes = _sizes(shape)
+        weights = self._through(sizes.weights) + (lora_rank or 0) * self._through(sizes.adapters)
         outside = max(0, self.attended - self.tokens * shape.window) if shape.window else 0  # roughly
-        attended = self.attended * shape.layers - outside * shape.sliding_layers - self.unread_attended
-        attention = 4 * max(0, attended) * shape.query_width
-        return 2 * weights, attention, 2 * self.rows * shape.head_parameters
+        attended = self.attended * sizes.queries - outside * sizes.sliding - self.unread_attended * sizes.last
+        mixing = 4 * max(0, attended) + 2 * self.tokens * sizes.recurrence
+        return 2 * weights, mixing, 2 * self.rows * shape.head_parameters
 
     def training_flops(self, shape: ModelShape, lora_rank: int | None) -> tuple[float, float, float]:
         """The same three, forward and backward. A frozen weight costs two products and a trainable one three."""
         projections, attention, head = self.forward_flops(shape, lora_rank)
         if lora_rank:
-            return 2 * projections + 2 * lora_rank * self._through(shape, add), 3 * attention, 2 * head
+            return 2 * projections + 2 * lora_rank * self._through(_sizes(shape).adapters), 3 * attention, 2 * head
         return 3 * projections, 3 * attention, 3 * head
 
     def flops(self, shape: ModelShape, lora_rank: int | None) -> float:

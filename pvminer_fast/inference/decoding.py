@@ -16,12 +16,15 @@ from pvminer_fast.errors import UserError
 from pvminer_fast.inference.drafts import Drafter
 from pvminer_fast.inference.passes import Passes
 from pvminer_fast.inference.rows import Request
-from pvminer_fast.inference.schedule import Budget, Pass, Schedule, pages_for
-from pvminer_fast.inference.sizing import SIZES, Sizes, pages_that_fit
+from pvminer_fast.inference.schedule import Budget, Pass, Schedule
+from pvminer_fast.inference.sizing import SIZES, Capacity, Sizes, capacity_that_fits
+from pvminer_fast.inference.storage import Storage
 from pvminer_fast.models import tree_forward
 from pvminer_fast.models.graphs import GraphPool
+from pvminer_fast.models.shapes import ModelShape
 from pvminer_kernels import Backend, choose_tokens
 from pvminer_kernels.backend import send, uses_triton
+from pvminer_kernels.paged import Room
 
 _FEWEST_TO_SPLIT = 32  # rows; with fewer, a pass takes as long as reading the weights, and two would read them twice
 
@@ -36,7 +39,7 @@ class Decoder:
     """Takes over the attention of `model`, a transformers causal LM. Its weights may change between calls, in place.
 
     `rows` answers are under way at once, each expected to need `tokens` of storage beside its instruction. A caller
-    that knows its requests gives the storage in `pages` instead.
+    that knows its requests gives the storage's `capacity` instead.
     """
 
     def __init__(
@@ -45,27 +48,33 @@ class Decoder:
         rows: int | None = None,
         tokens: int = 1536,
         *,
-        pages: int | None = None,
+        capacity: Capacity | None = None,
         drafter: Drafter | None = None,
         temperature: float = 1.0,
         backend: Backend = "auto",
         sizes: Sizes | None = None,
     ) -> None:
-        model.set_attn_implementation(tree_forward.NAME)
+        tree_forward.take_over(model)
+        shape, decoder = ModelShape.from_config(model.config.to_dict()), model.get_decoder()
         self._head = head = model.get_output_embeddings().weight
         self._sizes = sizes = sizes or SIZES[head.device.type]
         self.rows, self.drafter, self.temperature, self._backend = rows or sizes.rows, drafter, temperature, backend
-        self._pages = pages or pages_that_fit(model, self.rows * (pages_for(tokens) + 1), sizes)
+        self._capacity = pages, states = capacity or capacity_that_fits(model, shape, self.rows, tokens, sizes)
+        self._logit_cap = shape.logit_cap
         on_one_gpu = head.is_cuda and len({weight.device for weight in model.parameters()}) == 1
-        graphs = GraphPool() if on_one_gpu and uses_triton(backend, head) else None
-        self._passes = Passes(model.get_decoder(), self._pages, self.rows, backend, graphs)
+        graphs = GraphPool() if on_one_gpu and shape.replayable and uses_triton(backend, head) else None
+        room = Room(
+            2 * self.rows + 2, 2 * pages
+        )  # a node has a segment for its own tokens and one for its descendants'
+        self._passes = Passes(decoder, Storage(decoder, shape, pages, states), room, backend, graphs)
         self._logits = head.new_empty(sizes.logit_rows, len(head))
         self._executor = llguidance.LLExecutor()
         self.counts = Counter[str]()  # passes, their rows, and tokens: fed, drafted and written
 
     def decode(self, requests: Iterable[Request]) -> Iterator[Request]:
         """Yield each request when its rows have finished. They are taken from `requests` only as there is room."""
-        schedule, launched, waiting = Schedule(self._pages, self.drafter), deque[_Launched](), iter(requests)
+        pages, states = self._capacity
+        schedule, launched, waiting = Schedule(pages, self.drafter, states), deque[_Launched](), iter(requests)
         request = next(waiting, None)
         while request or schedule.rows:
             while request and (not schedule.rows or schedule.rows + len(request.rows) <= self.rows):
@@ -80,7 +89,7 @@ class Decoder:
                 request = next(waiting, None)
             # The host prepares one share of the rows while the device works on another.
             rows = min(self.rows, max(_FEWEST_TO_SPLIT, -(-schedule.rows // self._sizes.in_flight)))
-            least_chance = self._sizes.least_chance(min(rows, schedule.rows))
+            least_chance = self._sizes.least_chance(min(rows, schedule.rows), fed_twice=bool(states))
             built = schedule.next_pass(Budget(self._sizes.tokens, rows, least_chance))
             if built.tokens:
                 launched += self._launch(built)
@@ -111,6 +120,8 @@ class Decoder:
         count = min(self._passes.padded(len(distinct)), len(self._logits))
         rows = hidden.index_select(0, send(np.pad(distinct, (0, count - len(distinct))), hidden.device))
         logits = torch.mm(rows, self._head.T, out=self._logits[:count])
+        if self._logit_cap:
+            logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap)
         if np.array_equal(distinct, tokens):
             return logits[: len(tokens)]
         return logits.index_select(0, send(places, hidden.device))

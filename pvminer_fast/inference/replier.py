@@ -10,6 +10,7 @@ from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.prompts import Prompter
 from pvminer_fast.config import PredictConfig
 from pvminer_fast.errors import UserError
+from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.models.source import ModelSource
 
 if TYPE_CHECKING:
@@ -85,12 +86,14 @@ def _check_parity(model: Any) -> None:
     from pvminer_kernels import token_logprobs
     from pvminer_kernels.backend import send
 
+    cap = ModelShape.from_config(model.config.to_dict()).logit_cap
+
     def logprobs(edges: Any) -> Any:
         head, hidden = (
             model.get_output_embeddings().weight,
             tree_hidden(model.get_decoder(), edges, model.device, backend="torch"),
         )
-        return token_logprobs(hidden, head, send(edges.targets, head.device), "torch")
+        return token_logprobs(hidden, head, send(edges.targets, head.device), "torch", cap)
 
     if len({weight.device for weight in model.parameters()}) == 1:  # a tree runs on one device
         check_parity(model, logprobs)

@@ -3,6 +3,9 @@
 Requests under way form a forest: an instruction, its messages, and a message's samples. Each node is a sequence with
 pages of its own. Samples are one leaf for as long as they agree, and each way on gets a copy of that leaf's pages.
 A request is admitted only when its longest answers would fit, so none is ever put back.
+
+With recurrent layers each node also has a state, as it stands after the node's tokens. A draft does not change that,
+so those of its tokens that were right are fed once more.
 """
 
 from dataclasses import dataclass, field
@@ -30,6 +33,7 @@ class Node:
     request: Request | None = None  # of a message
     rows: list[Row] = field(default_factory=list)  # of a leaf: they have the same answer so far
     draft: Draft | None = None
+    state: int = 0  # its place in the storage, once it has tokens
 
 
 class Choice(NamedTuple):
@@ -38,6 +42,15 @@ class Choice(NamedTuple):
     node: Node
     row: Row
     draft: list[int]
+
+
+class Run(NamedTuple):
+    """A node's tokens in a pass, for recurrent layers."""
+
+    first: int
+    drafted: int  # the first of its draft, or else the token after its last
+    before: int  # the state that it goes on from. An earlier run may have that state's last tokens.
+    after: int  # where its state is stored
 
 
 @dataclass
@@ -49,6 +62,8 @@ class Pass:
     choices: list[Choice] = field(default_factory=list)
     choosing: list[int] = field(default_factory=list)  # the tokens whose logits are needed, for each choice in turn
     copies: list[tuple[int, int]] = field(default_factory=list)  # of one page to another, all at once, before the rest
+    state_copies: list[tuple[int, int]] = field(default_factory=list)  # likewise
+    runs: list[Run] = field(default_factory=list)
 
 
 class Budget(NamedTuple):
@@ -62,9 +77,11 @@ def pages_for(tokens: int) -> int:
 
 
 class Schedule:
-    """Page 0 is nobody's: padding is written there."""
+    """Page 0 is nobody's: padding is written there. Nor is state 0, which stays empty."""
 
-    def __init__(self, pages: int, drafter: Drafter | None) -> None:
+    def __init__(self, pages: int, drafter: Drafter | None, states: int = 0) -> None:
+        self._recurrent, self._free_states, self._states = bool(states), list(range(1, states)), states - 1
+        self._state_copies: list[tuple[int, int]] = []
         self._free, self._unreserved, self._drafter = list(range(pages - 1, 0, -1)), pages - 1, drafter
         self._top = Node(None, 0, [], 0)
         self._instructions: dict[bytes, Node] = {}
@@ -81,7 +98,7 @@ class Schedule:
         shared, own = (rest[:-1], rest[-1:]) if len(rows) > 1 else ([], rest)
         new = 0 if key in self._instructions else len(request.instruction)
         sizes = [pages_for(size) for size in (new, len(shared), *(len(own) + row.limit for row in rows))]
-        if sum(sizes) > self._unreserved:
+        if sum(sizes) > self._unreserved or (self._recurrent and self._states < self._states_with(key, len(rows))):
             return False
         if key not in self._instructions:
             self._instructions[key] = self._add(self._top, 0, request.instruction.tolist(), sizes[0])
@@ -95,6 +112,11 @@ class Schedule:
         self.rows += len(rows)
         return True
 
+    def _states_with(self, key: bytes, rows: int) -> int:
+        """The most that are needed with so many more rows: one for each row, shared message and instruction."""
+        shared = sum(bool(node.reserved) for parent in self._instructions.values() for node in parent.children)
+        return self.rows + rows + shared + (rows > 1) + len(self._instructions.keys() | {key})
+
     def _add(self, parent: Node, start: int, tokens: list[int], pages: int) -> Node:
         self._unreserved -= pages
         parent.children[node := Node(parent, start, tokens, pages)] = None
@@ -104,11 +126,13 @@ class Schedule:
         assert node.parent
         del node.parent.children[node]
         self._free += node.pages
+        self._free_states += [node.state] if node.state else []
         self._unreserved += node.reserved
 
     def next_pass(self, budget: Budget) -> Pass:
         """The oldest requests go first. A row that waits for an earlier pass has nothing pending."""
-        built, self._copies = Pass(copies=self._copies), []
+        built = Pass(copies=self._copies, state_copies=self._state_copies)
+        self._copies, self._state_copies = [], []
         self._visit(self._top, 0, built, budget)
         return built
 
@@ -127,6 +151,9 @@ class Schedule:
         first, row = len(built.tokens), node.rows[0] if node.rows else None
         room = budget.tokens - first
         tokens, node.pending = node.pending[:room], node.pending[room:]
+        if self._recurrent:
+            before, node.state = _last_state(node), node.state or self._free_states.pop()
+            built.runs.append(Run(first, first + len(tokens), before, node.state))
         if row and not node.pending:
             most = min(room - len(tokens), row.limit - len(row.answer) - 1, LONGEST_DRAFT)
             draft = node.draft.propose(row.answer, most, budget.least_chance) if node.draft else []
@@ -149,7 +176,8 @@ class Schedule:
         for node, row, draft in built.choices:
             own, held = slice(at, at := at + len(draft) + 1), len(row.answer)
             agreed = row.verify(draft, tokens[own], logprobs[own])
-            way = node.length - len(draft) + agreed, tuple(row.answer[held + agreed :]), row.finished
+            kept = 0 if self._recurrent else agreed
+            way = node.length - len(draft) + kept, tuple(row.answer[held + kept :]), row.finished
             ways.setdefault(node, {}).setdefault(way, []).append(row)
         done = []
         for node, parting in ways.items():
@@ -168,6 +196,9 @@ class Schedule:
         leaf = Node(node.parent, node.start, [], share, rows=rows, draft=node.draft and node.draft.branch())
         leaf.pages = [self._free.pop() for _ in range(pages_for(length))]
         self._copies += zip(node.pages, leaf.pages, strict=False)
+        if node.state and length:
+            leaf.state = self._free_states.pop()
+            self._state_copies.append((node.state, leaf.state))
         node.parent.children[leaf] = None
         return leaf
 
@@ -181,6 +212,10 @@ class Schedule:
             return None
         self._remove(leaf.parent)
         return leaf.parent.request
+
+
+def _last_state(node: Node | None) -> int:
+    return 0 if node is None else node.state or _last_state(node.parent)
 
 
 def _attend(built: Pass, level: int, node: Node, first: int) -> None:

@@ -5,7 +5,8 @@ ZeRO-3 spends host time on every trainable parameter, and PEFT makes fourteen a 
 
 import math
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -24,10 +25,14 @@ from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.models.source import ModelSource
 from pvminer_fast.models.weights import saved_embeddings
 
+# By layer, each group's A as [projections x rank, inputs], and each projection's B as [outputs, rank].
+Factors = dict[tuple[int, Group | str], Tensor]
+
 
 @dataclass(frozen=True)
 class AdapterLayout:
     """The flat tensor holds every group's A for all layers, then every projection's B for all layers.
+    Where layers differ in a group's members or sizes, those that are alike lie together.
 
     Where a layer's projection is no target, its A and B are both 0. Each then has no gradient, and stays 0.
     """
@@ -55,45 +60,63 @@ class AdapterLayout:
     def scale(self) -> float:
         return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
 
-    @property
-    def groups(self) -> list[Group]:
-        return [
-            kept
+    @cached_property
+    def groups(self) -> dict[tuple[int, Group], int]:
+        """By layer, the adapted projections that read one input, and its width."""
+        return {
+            (index, kept): layer.projections[kept[0]][0]
             for group in self.shape.family.groups
-            if (kept := tuple(name for name in group if name in self.projections))
-        ]
+            for index, layer in enumerate(self.shape.stack)
+            if (kept := tuple(name for name in group if name in self.projections and name in layer.projections))
+        }
 
-    def _shapes(self) -> list[tuple[int, int, int]]:
-        sizes, layers = dict(zip(self.shape.family.projections, self.shape.projections, strict=True)), self.shape.layers
-        a_shapes = [(layers, len(group) * self.rank, sizes[group[0]][0]) for group in self.groups]
-        return a_shapes + [(layers, sizes[name][1], self.rank) for name in self.projections]
+    @cached_property
+    def _stacks(self) -> dict[tuple[Group | str, int, int], list[int]]:
+        """The layers that have a group's A, or a projection's B, with so many rows and columns."""
+        found = defaultdict[tuple[Group | str, int, int], list[int]](list)
+        for (index, group), inputs in self.groups.items():
+            found[group, len(group) * self.rank, inputs].append(index)
+        for name in self.projections:
+            for index, layer in enumerate(self.shape.stack):
+                if name in layer.projections:
+                    found[name, layer.projections[name][1], self.rank].append(index)
+        return found
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return [len(layers) * rows * columns for (_, rows, columns), layers in self._stacks.items()]
 
     @property
     def size(self) -> int:
-        return sum(map(math.prod, self._shapes()))
+        return sum(self._sizes)
 
-    def split(self, flat: Tensor) -> tuple[dict[Group, Tensor], dict[str, Tensor]]:
-        """Views: A as [layers, projections x rank, inputs] by group, and B as [layers, outputs, rank] by name."""
-        shapes = self._shapes()
-        views = (part.view(shape) for part, shape in zip(flat.split(list(map(math.prod, shapes))), shapes, strict=True))
-        return {group: next(views) for group in self.groups}, {name: next(views) for name in self.projections}
+    def _parts(self, flat: Tensor) -> Iterator[tuple[Group | str, list[int], Tensor]]:
+        for ((owner, *size), layers), part in zip(self._stacks.items(), flat.split(self._sizes), strict=True):
+            yield owner, layers, part.view(len(layers), *size)
+
+    def split(self, flat: Tensor, change_b: Callable[[Tensor], Tensor] | None = None) -> Factors:
+        """Views. `change_b` is applied to many layers' B at once."""
+        views: Factors = {}
+        for owner, layers, stack in self._parts(flat):
+            matrices = (change_b(stack) if change_b and isinstance(owner, str) else stack).unbind()
+            views |= {(layer, owner): matrix for layer, matrix in zip(layers, matrices, strict=True)}
+        return views
 
     def named(self, flat: Tensor) -> dict[str, Tensor]:
         """Views under PEFT's names."""
-        stacked, bs = self.split(flat)
-        views: dict[str, Tensor] = {}
-        for group, a_stack in stacked.items():
-            for name, a in zip(group, a_stack.chunk(len(group), dim=1), strict=True):
-                for layer in (layer for layer in range(self.shape.layers) if (layer, name) in self.targets):
+        factors, views = self.split(flat), dict[str, Tensor]()
+        for layer, group in self.groups:
+            for name, a in zip(group, factors[layer, group].chunk(len(group)), strict=True):
+                if (layer, name) in self.targets:
                     views.update(
-                        zip(peft_files.lora_names(self.shape, layer, name), (a[layer], bs[name][layer]), strict=True)
+                        zip(peft_files.lora_names(self.shape, layer, name), (a, factors[layer, name]), strict=True)
                     )
         return views
 
     def initial(self, seed: int) -> Tensor:
         """PEFT's default: A uniform within 1 / sqrt(inputs), and B zero."""
         flat, generator = torch.zeros(self.size), torch.Generator().manual_seed(seed)
-        for a in self.split(flat)[0].values():
+        for a in (stack for owner, _, stack in self._parts(flat) if not isinstance(owner, str)):
             a.uniform_(-(a.shape[2] ** -0.5), a.shape[2] ** -0.5, generator=generator)
         return flat
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pvminer_fast.errors import UserError
 
-_WITHOUT_EFFECT = frozenset({"position_ids", "cache_position", "use_cache"})
+_WITHOUT_EFFECT = frozenset({"position_ids", "cache_position", "use_cache", "output_router_logits"})
 
 
 def check_arguments(mask: object, arguments: Mapping[str, Any]) -> None:

@@ -78,9 +78,10 @@ class ChatTemplate:
         """What the template writes for the answer, after its generation prompt."""
         turn = {"role": "assistant", "content": answer} if isinstance(answer, str) else answer
         (whole,) = self.render([[QUESTION, turn]], finished=True)
-        # R1's template leaves the think block out of a finished turn, and some others the last white space.
+        # R1's and Gemma 4's templates leave the think block out of a finished turn, and some the last white space.
         prompt = self._prompt[self._prompt.rfind(QUESTION["content"]) :]
-        for start in (prompt, prompt.partition(THINK_START)[0], prompt.rstrip()):
+        before_thinking = (prompt.partition(mark)[0] for mark in (THINK_START, chat_pins.THOUGHT_CHANNEL))
+        for start in (prompt, *before_thinking, prompt.rstrip()):
             if start in whole:
                 return whole.partition(start)[2]
         raise TemplateRefusal(

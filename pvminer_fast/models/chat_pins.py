@@ -13,6 +13,8 @@ _FIXED_CLOCK = (
     + " }}{%- endmacro %}"
 )
 _NO_THINKING = "{%- set enable_thinking = false %}"
+_FINAL_CHANNEL = "<|channel|>final<|message|>"  # gpt-oss answers at once after it
+THOUGHT_CHANNEL = "<|channel>thought"  # Gemma 4's think block
 _CLOSING = "{#- An empty think block, as in training. #}"
 
 
@@ -38,7 +40,7 @@ def close_thinking(template: str, prompt: str, opening: str) -> str:
 
     `prompt` is what it gives now, and `opening` what it puts between that and a finished answer.
     """
-    if THINK_END in opening:
+    if THINK_END in opening or opening == _FINAL_CHANNEL:
         closing = opening
     elif leaves_think_open(prompt):
         closing = "\n" * prompt.endswith(THINK_START) + f"\n{THINK_END}\n\n"

@@ -8,9 +8,9 @@ import transformers
 from torch import Tensor, nn
 
 from pvminer_fast.errors import UserError
-from pvminer_fast.models import tree_forward
-from pvminer_fast.models.families import Family
-from pvminer_fast.models.multimodal import DECODER, WRAPPERS
+from pvminer_fast.models import delta_net, tree_forward
+from pvminer_fast.models.families import LOGIT_CAP, Family
+from pvminer_fast.models.multimodal import DECODER, WRAPPERS, text_settings
 from pvminer_fast.models.support import check_tree
 from pvminer_fast.models.transformers_private import with_attention
 
@@ -19,6 +19,7 @@ class HeldModel(NamedTuple):
     family: Family
     decoder: Any
     head: Tensor
+    logit_cap: float | None
 
     @classmethod
     def of(cls, model: Any) -> "HeldModel":
@@ -50,34 +51,41 @@ class HeldModel(NamedTuple):
                 "Answers that share tokens cannot each have their own dropout. Set it to 0, or call eval()."
             )
         decoder = model.get_submodule(DECODER if wrapped else family.decoder)
-        return cls(family, decoder, _head_weight(model.get_submodule(family.head)))
+        cap = text_settings(model.config.to_dict()).get(LOGIT_CAP) if family.caps_logits else None
+        return cls(family, decoder, _head_weight(model.get_submodule(family.head)), cap)
 
     @property
     def config(self) -> Any:
         return self.decoder.config
 
     def __call__(self, **arguments: Any) -> Any:
-        """Call the decoder with our attention, which `arguments["attend"]` computes.
+        """Call the decoder with the attention and recurrence of `arguments["attend"]`.
 
         Activation checkpointing runs a layer again in backward. So the hooks stay for as long as autograd holds
         `attend`, and act only on calls that carry it.
         """
         attend, config = weakref.ref(arguments["attend"]), self.decoder.config
         ours = with_attention(config, tree_forward.NAME)
-        for module in (self.decoder, *(layer.get_submodule(self.family.attention) for layer in self.decoder.layers)):
-            before = module.register_forward_pre_hook(partial(_use, ours, attend), with_kwargs=True)
-            after = module.register_forward_hook(
-                partial(_use, module.config, attend), with_kwargs=True, always_call=True
-            )
+        changes = [(self.decoder, self.decoder, "config", ours)]  # while the first runs, the second has this attribute
+        for layer in self.decoder.layers:
+            if module := getattr(layer, self.family.recurrent, None):
+                changes.append((layer, module, "forward", partial(delta_net.forward, module)))
+            else:
+                changes.append((layer, layer.get_submodule(self.family.attention), "config", ours))
+        for running, module, name, value in changes:
+            lend, restore = (partial(_set, attend, module, name, each) for each in (value, vars(module).get(name)))
+            before = running.register_forward_pre_hook(lend, with_kwargs=True)
+            after = running.register_forward_hook(restore, with_kwargs=True, always_call=True)
             weakref.finalize(attend(), _remove, before, after)
         return self.decoder(**arguments)
 
 
-def _use(
-    config: Any, attend: weakref.ref[Any], module: Any, _: object, keywords: dict[str, Any], *output: object
-) -> None:
-    if keywords.get("attend", module) is attend():
-        module.config = config
+def _set(attend: weakref.ref[Any], module: Any, name: str, value: Any, *call: Any) -> None:
+    """A hook, whose third argument is the call's keywords. None leaves the attribute to the module's class."""
+    if call[2].get("attend", module) is attend():
+        vars(module)[name] = value
+        if value is None:
+            del vars(module)[name]
 
 
 def _remove(*hooks: Any) -> None:

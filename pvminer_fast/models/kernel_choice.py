@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import distributions
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import triton
@@ -43,13 +43,12 @@ def checks(kernels: Kernels, probe: Probe, shape: ModelShape, rank: int | None) 
     """At the model's own widths, so that training reuses what they compile."""
     found: dict[str, Callable[[], Outcome]] = {}
     if kernels.head == "triton":
-        found["head"] = partial(probe.head, shape.hidden, trainable=rank is None)
+        found["head"] = partial(probe.head, shape.hidden, trainable=rank is None, cap=shape.logit_cap)
         found["answer sums"] = probe.sums
     if kernels.attention == "triton":
-        found["tree attention"] = _attention_check(probe, shape, 140)
-        if shape.window:
-            found["sliding tree attention"] = partial(_attention_check(probe, shape, 140), window=50)
-    if kernels.layers == "triton" and rank:
+        for name, (heads, options) in _attention_kinds(shape, 50).items():
+            found[f"{name}tree attention"] = partial(_attention_check(probe, heads, 140), **options)
+    if kernels.layers == "triton" and rank and shape.family.mlp_in:
         found["LoRA MLP"] = partial(probe.mlp, shape.mlp, rank, activation=shape.family.activation)
     if kernels.uses_liger(probe.device):
         found |= liger.checks(probe, shape, trainable=rank is None)
@@ -58,24 +57,30 @@ def checks(kernels: Kernels, probe: Probe, shape: ModelShape, rank: int | None) 
 
 def flash_attn_check(probe: Probe, shape: ModelShape) -> Callable[[], Outcome] | None:
     """None where flash-attn 4 is absent or has no kernel. Only the check imports it, as a bad build fails on import."""
-    if shape.head_size > 128:
+    if shape.head_size > 128 or shape.family.sinks or shape.family.attention_cap:
         return None
     if generation(probe.device) < 9 or probe.dtype == torch.float32 or not any(distributions(name="flash-attn-4")):
         return None
-    return _attention_check(probe, shape, SHORTEST_TRUNK + 20, FLASH_ATTN)
+    return _attention_check(probe, (shape.heads, shape.kv_heads, shape.head_size), SHORTEST_TRUNK + 20, FLASH_ATTN)
 
 
 def _attention_check(
-    probe: Probe, shape: ModelShape, trunk: int, kernel: TrunkKernel | None = None
+    probe: Probe, heads: tuple[int, int, int], trunk: int, kernel: TrunkKernel | None = None
 ) -> Callable[..., Outcome]:
     """Part of the trunk has no queries, as where other ranks compute it."""
     ends = branching_tree(trunk, [70, 21])
     queries = torch.cat([torch.arange(30), torch.arange(trunk - 70, len(ends))])
-    return partial(probe.attention, *_heads(shape), ends, kernel, queries)
+    return partial(probe.attention, *heads, ends, kernel, queries)
 
 
-def _heads(shape: ModelShape) -> tuple[int, int, int]:
-    return shape.heads, shape.kv_heads, shape.head_size
+def _attention_kinds(shape: ModelShape, window: int) -> dict[str, tuple[tuple[int, int, int], dict[str, Any]]]:
+    """The heads and options of the layers without a window, and of those with one. A probe's `window` is short."""
+    options = {"sinks": shape.family.sinks, "cap": shape.own.get(shape.family.attention_cap or "")}
+    return {
+        "sliding " if kind.window else "": (kind[:3], options | {"window": kind.window and window})
+        for kind in (layer.attention for layer in shape.stack)
+        if kind
+    }
 
 
 def run_check(check: Callable[[], Outcome]) -> tuple[bool, str]:
@@ -89,12 +94,11 @@ def run_check(check: Callable[[], Outcome]) -> tuple[bool, str]:
 
 def decoding_checks(probe: Probe, shape: ModelShape) -> dict[str, Callable[[], Outcome]]:
     found: dict[str, Callable[[], Outcome]] = {
-        "decoding attention": partial(probe.paged_attention, *_heads(shape)),
         "greedy choice": partial(probe.choice, shape.vocabulary, constrained=False, sampled=False),
         "constrained sampling": partial(probe.choice, shape.vocabulary, constrained=True, sampled=True),
     }
-    if shape.window:
-        found["sliding decoding attention"] = partial(probe.paged_attention, *_heads(shape), window=100)
+    for name, (heads, options) in _attention_kinds(shape, 100).items():
+        found[f"{name}decoding attention"] = partial(probe.paged_attention, *heads, **options)
     return found | (liger.checks(probe, shape, trainable=True) if probe.device.type == "cuda" else {})
 
 

@@ -20,8 +20,8 @@ def install(decoder: Any, family: Family, swiglu: bool) -> None:
         return down(LigerSiLUMulFunction.apply(gate(hidden), up(hidden)))
 
     for layer in decoder.layers:
-        attention = layer.get_submodule(family.attention)
         if family.plain_rope:
+            attention = layer.get_submodule(family.attention)
             attention.forward = _with_rope(attention, LigerRopeFunction.apply)
         if swiglu and family.activation == "silu" and len(family.mlp_in) == 2:
             projections = map(layer.get_submodule, family.mlp_in + family.mlp_out)

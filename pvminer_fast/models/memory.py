@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Literal, NamedTuple, Self
 
 from pvminer_fast.config import Config
@@ -36,6 +36,14 @@ class Batch(NamedTuple):
     @classmethod
     def worst(cls, tokens: float) -> Self:
         return cls(tokens, tokens)
+
+
+@cache
+def recurrence_bytes(shape: ModelShape) -> float:
+    """What a token takes in fp32 while one layer's gated delta rule and its backward run."""
+    if not (sizes := next((layer.recurrence for layer in shape.stack if layer.recurrence), None)):
+        return 0
+    return 4 * sizes.heads * (12 * (sizes.key_size + sizes.value_size) + sizes.key_size * sizes.value_size / 8)
 
 
 @dataclass(frozen=True)
@@ -82,7 +90,7 @@ class MemoryModel:
         shape = self.shape
         whole = shape.parameters * self.width
         if self.nf4:  # with the largest of them dequantised
-            largest = max(inputs * outputs for inputs, outputs in shape.projections)
+            largest = max(inputs * outputs for inputs, outputs in shape.projections.values())
             return whole - shape.layers * shape.projection_parameters * (self.width - NF4_BYTES) + largest * self.width
         shard = 0 if self.offload == "all" else whole / self.ranks
         if self.ranks == 1 and shard:
@@ -104,14 +112,11 @@ class MemoryModel:
     def layer_activations(self, key_copies: float = KEY_COPIES) -> float:
         """What one token leaves in one layer for backward."""
         shape = self.shape
-        saved: float = 4 * shape.hidden + 2 * shape.query_width + 2 * shape.kv_width + 2 * shape.mlp
-        saved += (shape.family.norms - 2) * shape.hidden + bool(shape.family.qk_norm) * (
-            shape.query_width + shape.kv_width
-        )
-        saved += 7 * self.lora_rank if self.lora_rank else shape.mlp
+        saved = 4 * shape.hidden + 2 * shape.query_width + shape.shared_width + 2 * shape.mlp_width + shape.other_width
+        saved += 7 * self.lora_rank if self.lora_rank else shape.mlp_width
         if not self.fused:
             saved += shape.query_width + 2 * key_copies * shape.kv_width
-            saved += 0 if self.lora_rank else 2 * shape.hidden + shape.mlp
+            saved += 0 if self.lora_rank else 2 * shape.hidden + shape.mlp_width
         return saved * self.width + 4 * shape.heads
 
     def shared_keys(self, tokens: int, held: bool, recomputed: int = 0, passes: int | None = None) -> float:
@@ -122,12 +127,12 @@ class MemoryModel:
         layers = self.shape.layers
         copies = (passes or 1 + held) * min(layers, layers - recomputed + 1)
         in_transit = 1.5 * (self.width + 4)  # the padded slices of one layer, and their gradients
-        return tokens * 2 * self.shape.kv_width * ((layers + copies) * self.width + layers * 4 * held + in_transit)
+        return tokens * self.shape.shared_width * ((layers + copies) * self.width + layers * 4 * held + in_transit)
 
     def _in_last_layer(self, batch: Batch) -> float:
         if not batch.unread:
             return batch.tokens * self.layer_activations(batch.copies)
-        up_to_keys = (3 * self.shape.hidden + 2 * self.shape.kv_width) * self.width
+        up_to_keys = (3 * self.shape.hidden + self.shape.shared_width) * self.width
         return (batch.tokens - batch.unread) * self.layer_activations(batch.read_copies) + batch.unread * up_to_keys
 
     def kept(self, batch: Batch, recomputed: int) -> float:
@@ -137,6 +142,8 @@ class MemoryModel:
         if recomputed < shape.layers:
             kept += tokens * (shape.layers - recomputed - 1) * self.layer_activations(batch.copies)
             kept += self._in_last_layer(batch)
+        if self.shard_weights and self.ranks > 1:  # backward has a view of the experts, which keeps them gathered
+            kept += (shape.layers - recomputed) * shape.expert_parameters * width
         if not self.fused:  # the masks of all layers but the last, and those of the last
             copied = tokens * batch.copies + (tokens - batch.unread) * batch.read_copies
             kept += copied * sizes.ATTENTION_RUN * (shape.heads // shape.kv_heads) * width
@@ -155,6 +162,7 @@ class MemoryModel:
         else:  # the last layer's backward, or that of the one before it, when the last has let go
             earlier = tokens * passing - self._in_last_layer(batch) if shape.layers > 1 else 0
             in_layer = max((tokens - batch.unread) * passing, earlier)
+        in_layer += tokens * recurrence_bytes(shape)
         if self.lora_rank and not self.fused:  # the activation's temporaries, for one run of rows
             in_layer += 3 * min(tokens * shape.mlp, sizes.CPU_RUN) * width
         logits = min(rows * shape.vocabulary, HEAD_SCRATCH / width if self.fused else sizes.SCRATCH_LOGITS)

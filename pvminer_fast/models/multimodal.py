@@ -7,7 +7,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-WRAPPERS = {"gemma3": "gemma3_text", "mistral3": "mistral"}  # and the text model's type, where the config has none
+from pvminer_fast.models.families import LOGIT_CAP
+
+# For each, the text model's type and whether its embedding is tied, where the config does not say.
+WRAPPERS = {
+    "gemma3": ("gemma3_text", True),
+    "gemma4": ("gemma4_text", True),
+    "gemma4_unified": ("gemma4_unified_text", True),
+    "mistral3": ("mistral", True),
+    "qwen3_5": ("qwen3_5_text", False),
+    "qwen3_5_moe": ("qwen3_5_moe_text", False),
+}
 MARK = "wrapped_in"  # in the text model's config: the type of the whole
 DECODER = "model.language_model"  # in the whole model
 # From the two ways in which files name the weights, to the text model's names.
@@ -23,11 +33,16 @@ def text_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in WRAPPERS:
         return dict(settings)
-    own = {"model_type": WRAPPERS[kind], **(settings.get("text_config") or {}), MARK: kind}
-    return own | {
-        "tie_word_embeddings": settings.get("tie_word_embeddings", True),
-        "quantization_config": settings.get("quantization_config"),
-    }
+    text_type, tied = WRAPPERS[kind]
+    own = {"model_type": text_type, **(settings.get("text_config") or {}), MARK: kind}
+    return (
+        own
+        | {
+            "tie_word_embeddings": settings.get("tie_word_embeddings", tied),
+            "quantization_config": settings.get("quantization_config"),
+        }
+        | ({LOGIT_CAP: None} if kind == "gemma3" else {})
+    )  # Gemma 3's whole model never applies it
 
 
 def text_config(config: Any) -> Any:
@@ -40,6 +55,8 @@ def text_config(config: Any) -> Any:
             setattr(text, key, value)
     if skipped := getattr(text, "quantization_config", {}).get("llm_int8_skip_modules"):
         skipped[:] = map(text_name, skipped)
+    if config.model_type == "gemma3":
+        setattr(text, LOGIT_CAP, None)
     setattr(text, MARK, config.model_type)
     return text
 

@@ -7,17 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pvminer_fast.models.families import Family
 from pvminer_kernels.lora import Frozen
 
 _STATE = ".quant_state.bitsandbytes__nf4"  # follows a stored weight's name, as do those of its other parts
 
 
-def loading_settings(dtype: torch.dtype) -> Any:
+def loading_settings(dtype: torch.dtype, family: Family) -> Any:
     """QLoRA's: blocks of 64 values, whose scales are quantised again."""
     from transformers import BitsAndBytesConfig
 
     return BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=[family.head, *family.unadapted],
     )
 
 

@@ -14,13 +14,14 @@ def install(decoder: Any, family: Family, fused: bool) -> None:
     normalize = _plus_one if family.norm_adds_one else _normalize
     for module in decoder.modules():
         if isinstance(module, type(decoder.norm)):
-            module.forward = partial(normalize, module, getattr(module, family.norm_epsilon), fused)
+            module.forward = partial(normalize, module, decoder.config.rms_norm_eps, fused)
 
 
 def _normalize(norm: Any, epsilon: float, fused: bool, hidden: Tensor) -> Tensor:
+    weight = getattr(norm, "weight", None)  # Gemma 4's norm of the values has none
     if fused:
-        return nn.functional.rms_norm(hidden, hidden.shape[-1:], norm.weight, epsilon)
-    return norm.weight * rms_normalize(hidden, epsilon)
+        return nn.functional.rms_norm(hidden, hidden.shape[-1:], weight, epsilon)
+    return rms_normalize(hidden, epsilon) if weight is None else weight * rms_normalize(hidden, epsilon)
 
 
 def _plus_one(norm: Any, epsilon: float, fused: bool, hidden: Tensor) -> Tensor:

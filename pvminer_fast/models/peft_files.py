@@ -79,7 +79,7 @@ def targets(options: Mapping[str, Any], shape: ModelShape) -> frozenset[tuple[in
 
     chosen = options.get("layers_to_transform")
     layers = [chosen] if isinstance(chosen, int) else chosen or range(shape.layers)
-    paths = {(layer, name): shape.whole_path(layer, name) for layer in layers for name in shape.family.projections}
+    paths = {(layer, name): shape.whole_path(layer, name) for layer, name in shape.projections if layer in layers}
     wanted, unwanted = options["target_modules"], options.get("exclude_modules")
     return frozenset(key for key, path in paths.items() if named(wanted, path) and not named(unwanted, path))
 
@@ -95,10 +95,9 @@ def is_embedding(name: str) -> bool:
 
 def check_weights(folder: Path, options: Mapping[str, Any], shape: ModelShape) -> None:
     """The file must hold LoRA for exactly the targets, and beside that at most whole embeddings."""
-    sizes = dict(zip(shape.family.projections, shape.projections, strict=True))
     wanted: dict[str, tuple[int, ...]] = {}
     for layer, name in targets(options, shape):
-        (a, b), (inputs, outputs) = lora_names(shape, layer, name), sizes[name]
+        (a, b), (inputs, outputs) = lora_names(shape, layer, name), shape.projections[layer, name]
         wanted |= {a: (options["r"], inputs), b: (outputs, options["r"])}
     found = tensor_shapes(folder / ADAPTER_WEIGHTS)
     if not shape.wrapped_in:

@@ -16,12 +16,13 @@ _TOKENIZER_FILES = (
 )  # fmt: skip
 
 
-def write_settings(folder: Path, chat: ChatTemplate, dtype: object = None) -> None:
+def write_settings(folder: Path, chat: ChatTemplate, dtype: object = None, *, quantised: bool = False) -> None:
     """With these, any server builds the prompt that training built, decodes greedily and stops at the turn's end."""
     config = chat.source.settings
     if dtype:
         config |= dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
-    config.pop("quantization_config", None)
+    if not quantised:
+        config.pop("quantization_config", None)
     if "rope_type" in (rope := dict(config.get("rope_parameters") or {})) or "rope_theta" in rope:
         theta = {"rope_theta": rope.pop("rope_theta")} if "rope_theta" in rope else {}
         config = theta | {"rope_scaling": None if rope.get("rope_type", "default") == "default" else rope} | config

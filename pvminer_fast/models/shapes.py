@@ -1,19 +1,25 @@
-"""The sizes of a decoder, and those of the paper's four models and a few others. Nothing here imports torch."""
+"""The sizes of a decoder. Nothing here imports torch."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import cycle, islice
 from typing import Any, Self
 
 from pvminer_fast.errors import UserError
-from pvminer_fast.models.families import FAMILIES, Family, family_of
+from pvminer_fast.models.families import FAMILIES, LOGIT_CAP, SIZE_KEYS, Family, family_of
+from pvminer_fast.models.layer_shapes import FULL, RECURRENT, SLIDING, LayerShape, layer_shapes
 from pvminer_fast.models.multimodal import DECODER, MARK, text_settings
 
-_REQUIRED_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
+_OPTIONAL_KEYS = ("num_key_value_heads", "head_dim")
+_LETTERS = {FULL: "f", SLIDING: "s", RECURRENT: "r"}
+_OF_FULL_LAYERS = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
 
 
 @dataclass(frozen=True)
 class ModelShape:
+    """Where layers differ, a width or a count of one layer is the mean over them, and `stack` has each one's."""
+
     layers: int
     hidden: int
     mlp: int
@@ -26,18 +32,23 @@ class ModelShape:
     model_type: str = "llama"
     wrapped_in: str | None = None  # the type of the multimodal model that this is the text side of
     window: int | None = None
-    sliding_layers: int = 0  # that have the window
+    pattern: str = "f"  # a letter for each layer's type, repeated: full, sliding or recurrent
+    logit_cap: float | None = None
+    changes: Mapping[str, Any] = field(default_factory=dict, hash=False)  # to the defaults of the family's own keys
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """Read the dict of a transformers `config.json`."""
         config = text_settings(config)
         config = {**FAMILIES.get(str(config.get("model_type")), Family()).defaults, **config}
-        for key in (*_REQUIRED_KEYS, *filter(config.get, ("num_key_value_heads", "head_dim"))):
-            if not isinstance(config.get(key), int) or config[key] < 1:
+        for key in SIZE_KEYS:
+            if (config.get(key) or key not in _OPTIONAL_KEYS) and not (
+                isinstance(config.get(key), int) and config[key] > 0
+            ):
                 raise UserError(f"The model's config.json needs a positive `{key}`. Give a decoder's.")
-        family = family_of(config.get("model_type"))
-        heads, sliding = config["num_attention_heads"], _sliding_layers(config)
+        family, heads, letters = family_of(config.get("model_type")), config["num_attention_heads"], _letters(config)
+        config |= _renamed(config, letters)
+        period = next(size for size in range(1, len(letters) + 1) if letters[size:] == letters[: len(letters) - size])
         return cls(
             layers=config["num_hidden_layers"],
             hidden=config["hidden_size"],
@@ -50,23 +61,25 @@ class ModelShape:
             qkv_bias=family.qkv_bias or bool(config.get("attention_bias", False)),
             model_type=config["model_type"],
             wrapped_in=config.get(MARK),
-            window=config["sliding_window"] if sliding else None,
-            sliding_layers=sliding,
+            window=config["sliding_window"] if "s" in letters else None,
+            pattern=letters[:period],
+            logit_cap=config.get(LOGIT_CAP) if family.caps_logits else None,
+            changes={key: config[key] for key, usual in family.keys.items() if config.get(key, usual) != usual},
         )
 
     def to_config(self) -> dict[str, Any]:
         """Keyword arguments for transformers' `AutoConfig.for_model`, of the text model."""
-        full = self.layers - self.sliding_layers
-        kinds = ["sliding_attention"] * self.sliding_layers + ["full_attention"] * full
-        return ({"sliding_window": self.window, "layer_types": kinds} if self.window else {}) | {
+        sizes = self.layers, self.hidden, self.mlp, self.heads, self.kv_heads, self.head_size, self.vocabulary
+        optional = {
+            "sliding_window": self.window,
+            "layer_types": self.pattern != "f" and self.layer_types,
+            LOGIT_CAP: self.logit_cap,
+        }
+        return {
             "model_type": self.model_type,
-            "num_hidden_layers": self.layers,
-            "hidden_size": self.hidden,
-            "intermediate_size": self.mlp,
-            "num_attention_heads": self.heads,
-            "num_key_value_heads": self.kv_heads,
-            "head_dim": self.head_size,
-            "vocab_size": self.vocabulary,
+            **self.changes,
+            **dict(zip(SIZE_KEYS, sizes, strict=True)),
+            **{key: value for key, value in optional.items() if value},
             "tie_word_embeddings": self.tied,
             "max_position_embeddings": 32_768,
         }
@@ -76,23 +89,28 @@ class ModelShape:
         return family_of(self.model_type)
 
     @property
-    def query_width(self) -> int:
-        return self.heads * self.head_size
+    def own(self) -> dict[str, Any]:
+        """The values of the family's own keys."""
+        return {**self.family.keys, **self.changes}
 
     @property
-    def kv_width(self) -> int:
-        return self.kv_heads * self.head_size
+    def layer_types(self) -> list[str]:
+        names = {letter: name for name, letter in _LETTERS.items()}
+        return [names[letter] for letter in islice(cycle(self.pattern), self.layers)]
 
     @cached_property
-    def projections(self) -> tuple[tuple[int, int], ...]:
-        """(inputs, outputs) of each of the family's projections. One that stands for several has all their outputs."""
-        hidden, query, kv, mlp = self.hidden, self.query_width, self.kv_width, self.mlp
-        sizes = (hidden, [query, kv, kv]), (query, [hidden]), (hidden, [mlp, mlp]), (mlp, [hidden])
-        return tuple(
-            (inputs, width)
-            for group, (inputs, outputs) in zip(self.family.groups, sizes, strict=True)
-            for width in (outputs if len(group) > 1 else [sum(outputs)])
-        )
+    def stack(self) -> tuple[LayerShape, ...]:
+        return tuple(layer_shapes(self))
+
+    def mean(self, size: Callable[[LayerShape], float]) -> float:
+        return sum(map(size, self.stack)) / self.layers
+
+    @cached_property
+    def projections(self) -> dict[tuple[int, str], tuple[int, int]]:
+        """By layer and name, the inputs and outputs of each projection that LoRA can adapt."""
+        return {
+            (index, name): sizes for index, layer in enumerate(self.stack) for name, sizes in layer.projections.items()
+        }
 
     def path(self, layer: int, projection: str) -> str:
         """In the model that we load."""
@@ -103,63 +121,97 @@ class ModelShape:
         return f"{DECODER}.layers.{layer}.{projection}" if self.wrapped_in else self.path(layer, projection)
 
     @cached_property
-    def projection_parameters(self) -> int:
-        """The weights of one layer that take part in matrix products."""
-        return sum(inputs * outputs for inputs, outputs in self.projections)
+    def query_width(self) -> float:
+        return self.mean(lambda layer: self.heads * layer.attention.head_size if layer.attention else 0)
+
+    @cached_property
+    def kv_width(self) -> float:
+        return self.mean(lambda layer: layer.shared_width / 2 if layer.attention else 0)
+
+    @cached_property
+    def shared_width(self) -> float:
+        return self.mean(lambda layer: layer.shared_width)
+
+    @cached_property
+    def mlp_width(self) -> float:
+        return self.mean(lambda layer: layer.mlp)
+
+    @cached_property
+    def other_width(self) -> float:
+        return self.mean(lambda layer: layer.other_width)
+
+    @cached_property
+    def expert_parameters(self) -> float:
+        return self.mean(lambda layer: layer.experts)
+
+    @cached_property
+    def replayable(self) -> bool:
+        """From a CUDA graph. Routing to experts may wait for the device, and the recurrence's steps follow the tree."""
+        return not any(layer.experts or layer.recurrence for layer in self.stack)
+
+    @cached_property
+    def projection_parameters(self) -> float:
+        return sum(inputs * outputs for inputs, outputs in self.projections.values()) / self.layers
 
     @cached_property
     def layer_parameters(self) -> int:
-        biases = self.query_width + 2 * self.kv_width if self.qkv_bias else 0
-        qk_norms = {None: 0, "head": 2 * self.head_size, "all heads": self.query_width + self.kv_width}
-        return self.projection_parameters + biases + self.family.norms * self.hidden + qk_norms[self.family.qk_norm]
+        return round(self.projection_parameters + self.mean(lambda layer: layer.experts + layer.others))
 
     @property
     def head_parameters(self) -> int:
         """The head's weight; the embedding is as large."""
         return self.vocabulary * self.hidden
 
-    @property
+    @cached_property
     def parameters(self) -> int:
-        return self.layers * self.layer_parameters + (1 if self.tied else 2) * self.head_parameters + self.hidden
+        width, rows = (self.own.get(f"{key}_size_per_layer_input") or 0 for key in ("hidden", "vocab"))
+        embeddings = (1 if self.tied else 2) * self.head_parameters + width * (self.layers * (rows + self.hidden) + 1)
+        projections = sum(inputs * outputs for inputs, outputs in self.projections.values())
+        return projections + sum(layer.experts + layer.others for layer in self.stack) + embeddings + self.hidden
+
+    @cached_property
+    def _lora_width(self) -> int:
+        return sum(map(sum, self.projections.values()))
 
     def lora_parameters(self, rank: int) -> int:
         """Of adapters on every projection of every layer."""
-        return self.layers * rank * sum(inputs + outputs for inputs, outputs in self.projections)
+        return rank * self._lora_width
 
 
-def _sliding_layers(config: Mapping[str, Any]) -> int:
-    layers = config["num_hidden_layers"]
-    if not isinstance(config.get("sliding_window"), int) or config.get("use_sliding_window") is False:
-        return 0
-    if kinds := config.get("layer_types"):
-        return kinds.count("sliding_attention")
-    if pattern := config.get("sliding_window_pattern"):
-        return layers - layers // pattern
-    return max(0, layers - config.get("max_window_layers", 0))
+def _letters(config: Mapping[str, Any]) -> str:
+    """Of each layer's type."""
+    layers, kinds = config["num_hidden_layers"], config.get("layer_types")
+    slides = isinstance(config.get("sliding_window"), int) and config.get("use_sliding_window") is not False
+    if kinds:
+        if not isinstance(kinds, list) or len(kinds) != layers or not set(map(str, kinds)) <= _LETTERS.keys():
+            raise UserError(f"model: its `layer_types` must give each layer one of: {', '.join(_LETTERS)}.")
+        letters = "".join(_LETTERS[kind] for kind in kinds)
+    elif period := config.get("full_attention_interval") or config.get("sliding_window_pattern"):
+        other = "r" if "full_attention_interval" in config else "s"
+        letters = "".join(other if number % period else "f" for number in range(1, layers + 1))
+    else:
+        letters = ("f" * config.get("max_window_layers", 0)).ljust(layers, "s")[:layers]
+    if "global_head_dim" in family_of(config["model_type"]).keys:  # transformers insists on it there
+        letters = letters[:-1] + "f"
+    return letters if slides else letters.replace("s", "f")
 
 
-MODELS = {
-    "qwen2.5-1.5b": ModelShape(28, 1536, 8960, 12, 2, 128, 151_936, tied=True, qkv_bias=True, model_type="qwen2"),
-    "llama-3.2-3b": ModelShape(28, 3072, 8192, 24, 8, 128, 128_256, tied=True, qkv_bias=False),
-    "llama-3.1-8b": ModelShape(32, 4096, 14336, 32, 8, 128, 128_256, tied=False, qkv_bias=False),
-    "llama-3.3-70b": ModelShape(80, 8192, 28672, 64, 8, 128, 128_256, tied=False, qkv_bias=False),
-}
-
-_GEMMA_3: dict[str, Any] = {"tied": True, "qkv_bias": False, "model_type": "gemma3_text", "window": 1024}
-NAMED_MODELS = MODELS | {
-    "medgemma-4b": ModelShape(34, 2560, 10240, 8, 4, 256, 262_208, wrapped_in="gemma3", sliding_layers=29, **_GEMMA_3),
-    "medgemma-27b": ModelShape(62, 5376, 21504, 32, 16, 128, 262_144, sliding_layers=52, **_GEMMA_3),
-    "phi-4": ModelShape(40, 5120, 17920, 40, 10, 128, 100_352, tied=False, qkv_bias=False, model_type="phi3"),
-    "phi-4-mini": ModelShape(32, 3072, 8192, 24, 8, 128, 200_064, tied=True, qkv_bias=False, model_type="phi3"),
-}
-
-HUB_NAMES = {
-    "medgemma-4b": "google/medgemma-4b-it",
-    "medgemma-27b": "google/medgemma-27b-text-it",
-    "phi-4": "microsoft/phi-4",
-    "phi-4-mini": "microsoft/Phi-4-mini-instruct",
-    "qwen2.5-1.5b": "Qwen/Qwen2.5-1.5B-Instruct",
-    "llama-3.2-3b": "meta-llama/Llama-3.2-3B-Instruct",
-    "llama-3.1-8b": "meta-llama/Llama-3.1-8B-Instruct",
-    "llama-3.3-70b": "meta-llama/Llama-3.3-70B-Instruct",
-}
+def _renamed(config: Mapping[str, Any], letters: str) -> dict[str, Any]:
+    """The values that transformers writes under other keys than it reads."""
+    found = {"num_experts": config["num_local_experts"]} if "num_local_experts" in config else {}
+    if (by_layer := config.get("per_layer_config")) is None:
+        return found if config.get("attention_k_eq_v") else found | {"num_global_key_value_heads": None}
+    given, own = (
+        {int(index): values for index, values in by_layer.items() if values},
+        family_of(config["model_type"]).keys,
+    )
+    first: dict[str, Any] = next(iter(given.values()), {})
+    alike = {index: first for index, letter in enumerate(letters) if letter == "f" and first}
+    if given != alike or not {_OF_FULL_LAYERS.get(key) for key in first} <= own.keys():
+        raise UserError(
+            "model: it uses `per_layer_config` for more than Gemma 4's full layers, which is not supported."
+        )
+    return found | {
+        "global_head_dim": first.get("head_dim", config.get("head_dim")),
+        "num_global_key_value_heads": first.get("num_key_value_heads"),
+    }

@@ -144,3 +144,9 @@ def short_rope_length(config: Any) -> int | None:
 
 def is_nf4(quantization: Mapping[str, Any]) -> bool:
     return bool(quantization.get("load_in_4bit")) and quantization.get("bnb_4bit_quant_type") == "nf4"
+
+
+def is_mxfp4(settings: Mapping[str, Any]) -> bool:
+    """Whether the experts are stored as gpt-oss ships them. They are dequantised as they load."""
+    method = (settings.get("quantization_config") or {}).get("quant_method")
+    return settings.get("model_type") == "gpt_oss" and method == "mxfp4"

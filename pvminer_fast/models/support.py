@@ -9,7 +9,7 @@ from pvminer_fast.models.families import Family, family_of
 from pvminer_fast.models.multimodal import text_settings
 from pvminer_fast.models.peft_files import check_weights, tensor_shapes
 from pvminer_fast.models.shapes import ModelShape
-from pvminer_fast.models.source import WEIGHTS, ModelSource, is_nf4, read_json
+from pvminer_fast.models.source import WEIGHTS, ModelSource, is_mxfp4, is_nf4, read_json
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
@@ -34,8 +34,7 @@ def check_tree(settings: Mapping[str, Any]) -> Family:
         {
             "RoPE that changes with the batch's length": "dynamic" in kinds or "longrope" in kinds[1:],
             "attention that is not causal": settings.get("is_causal") is False
-            or settings.get("use_bidirectional_attention"),
-            "a cap on its logits": settings.get("final_logit_softcapping"),
+            or settings.get("use_bidirectional_attention") in (True, "all"),
         }
     )
     return family
@@ -49,15 +48,25 @@ def check_settings(settings: Mapping[str, Any]) -> ModelShape:
         {
             f"the `{activation}` activation": activation != family.activation,
             "`mlp_bias`": text.get("mlp_bias"),
-            "quantised weights other than bitsandbytes' NF4": quantization and not is_nf4(quantization),
+            "`mlp_only_layers`": text.get("mlp_only_layers"),
+            "`decoder_sparse_step`": text.get("decoder_sparse_step", 1) != 1,
+            "quantised weights other than bitsandbytes' NF4 and gpt-oss's MXFP4": quantization
+            and not (is_nf4(quantization) or is_mxfp4(text)),
         }
     )
     return ModelShape.from_config(settings)
 
 
+def check_nf4(shape: ModelShape) -> None:
+    if shape.expert_parameters:
+        raise UserError("model: bitsandbytes cannot keep experts in NF4. Use 16-bit weights, without `quantize`.")
+
+
 def check_supported(source: ModelSource) -> ModelShape:
     """No weights are loaded or downloaded, but those that are there must be whole."""
     shape = check_settings(source.settings)
+    if source.in_nf4:
+        check_nf4(shape)
     if source.adapter:
         check_weights(source.adapter, source.adapter_config or {}, shape)
     if source.base_name == str(source.base) and any(

@@ -13,7 +13,7 @@ from pvminer_fast.models import nf4
 from pvminer_fast.models.families import family_of
 from pvminer_fast.models.multimodal import MARK, RENAMES, text_name
 from pvminer_fast.models.peft_files import ADAPTER_WEIGHTS, PREFIX, is_embedding
-from pvminer_fast.models.source import ModelSource, short_rope_length
+from pvminer_fast.models.source import ModelSource, is_mxfp4, short_rope_length
 from pvminer_fast.models.support import weight_files
 
 
@@ -45,13 +45,26 @@ def text_shards(source: ModelSource) -> Iterator[dict[str, Tensor]]:
     return ({text_name(name): tensor for name, tensor in tensors.items()} for tensors in shards(source))
 
 
-def with_other_weights(source: ModelSource, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A trained text model's weights, put back beside the rest of a multimodal base and under its names."""
+def as_the_base_is_stored(source: ModelSource, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A trained text model's weights under the base's names, beside the rest of a multimodal base."""
+    if any(".experts.0." in name for names in weight_files(source).values() for name in names):
+        state = dict(each for name, tensor in state.items() for each in _one_for_each_expert(name, tensor))
     if not getattr(source.config, MARK, None):
         return state
     head = f"{family_of(source.config.model_type).head}.weight"
     stored = ((name, text_name(name), tensor) for tensors in shards(source) for name, tensor in tensors.items())
     return {name: state.get(own, tensor) for name, own, tensor in stored if own in state or own != head}
+
+
+def _one_for_each_expert(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    owner, _, weight = name.rpartition(".")
+    if not owner.endswith(".experts"):
+        yield name, tensor
+        return
+    parts = weight.removesuffix("_proj").split("_")  # gate and up, or down
+    for number, stacked in enumerate(tensor):
+        for part, own in zip(parts, stacked.chunk(len(parts)), strict=True):
+            yield f"{owner}.{number}.{part}_proj.weight", own.clone()
 
 
 @contextmanager
@@ -75,12 +88,14 @@ def load_base(source: ModelSource, dtype: Any, device_map: Any) -> Any:
         state = {name: tensor for tensors in shards(source) for name, tensor in tensors.items()}
         origin = {"pretrained_model_name_or_path": None, "config": source.config, "state_dict": state}
     if source.in_nf4 and not source.stored_in_nf4:
-        origin["quantization_config"] = nf4.loading_settings(dtype)
+        origin["quantization_config"] = nf4.loading_settings(dtype, family_of(source.config.model_type))
+    if is_mxfp4(source.settings):
+        origin["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     with _quietly() if "key_mapping" in origin else nullcontext():  # it would list each vision weight as unexpected
         model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(source.config)].from_pretrained(
             dtype=dtype,
             device_map=device_map,
-            attn_implementation="sdpa",  # config.json could name a kernel on the Hub, which would be fetched and run
+            attn_implementation="eager",  # config.json could name a kernel on the Hub, which would be fetched and run
             output_loading_info=True,
             **origin,
         )

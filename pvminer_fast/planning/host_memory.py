@@ -37,7 +37,7 @@ def offloaded(model: MemoryModel, config: Config) -> float:
 def tensor_bytes(model: MemoryModel, config: Config, ranks_on_node: int) -> float:
     """What is offloaded, one copy of the weights as they load or are saved, and one round of a checkpoint."""
     shape = model.shape
-    others = shape.hidden * max(shape.mlp, shape.query_width)
+    others = max(shape.hidden * shape.mlp, shape.hidden * shape.query_width, shape.expert_parameters)
     in_round = model.trainable if model.lora_rank else 2 * shape.head_parameters + ranks_on_node * others
     return ranks_on_node * offloaded(model, config) + model.width * shape.parameters + CHECKPOINT_BYTES * in_round
 

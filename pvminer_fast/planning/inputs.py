@@ -12,10 +12,11 @@ from pvminer_fast.batching.tokens import TokenizedExample
 from pvminer_fast.config import Config, load_config
 from pvminer_fast.costs.hardware import look_up
 from pvminer_fast.errors import UserError
+from pvminer_fast.models.named import HUB_NAMES, NAMED_MODELS
 from pvminer_fast.models.peft_files import rank_and_alpha
-from pvminer_fast.models.shapes import HUB_NAMES, NAMED_MODELS, ModelShape
-from pvminer_fast.models.source import ModelSource, read_json
-from pvminer_fast.models.support import check_settings, check_supported
+from pvminer_fast.models.shapes import ModelShape
+from pvminer_fast.models.source import ModelSource, is_nf4, read_json
+from pvminer_fast.models.support import check_nf4, check_settings, check_supported
 from pvminer_fast.planning.samples import with_samples
 from pvminer_fast.planning.workloads import WORKLOADS, make_examples
 
@@ -55,7 +56,7 @@ def find_model(name: str, base: str | None) -> tuple[str, ModelShape, dict[str, 
             str(path.parent),
             check_settings(settings := read_json(path)),
             None,
-            bool(settings.get("quantization_config")),
+            is_nf4(settings.get("quantization_config") or {}),
         )
     if not path.is_dir() and (name.lower() in _NAMES or "/" not in name):
         known = _NAMES.get(name.lower(), name)
@@ -100,6 +101,8 @@ def describe_job(
         whole_method = not holds_pairs(next(read_rows(config.data.train)))
     if config.objective.uses_samples:
         examples = [with_samples(example, config.objective.samples) for example in examples]
+    if config.quantize:
+        check_nf4(shape)
     return Job(
         config, shape, rank, examples, example_count, data, whole_method, nf4 or bool(config.quantize), examples_per_gpu
     )

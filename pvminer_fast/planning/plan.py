@@ -41,7 +41,9 @@ class Plan:
             yield "`reward` needs whole weights on each GPU, and they do not fit. Try `objective.name=pvminer`."
         else:
             remedy = (
-                "`quantize=nf4`, " * (not self.job.nf4) if self.job.lora_rank else "LoRA, "
+                "`quantize=nf4`, " * (not (self.job.nf4 or self.job.shape.expert_parameters))
+                if self.job.lora_rank
+                else "LoRA, "
             ) + "`auto` micro-batches and recomputation"
             yield f"It does not fit on {self.scaling[-1].gpus} of these GPUs. Try {remedy}, or a larger GPU."
         if asked.fits:

@@ -6,8 +6,9 @@ import torch
 
 from pvminer_fast.config import DEFAULT_RANK
 from pvminer_fast.models.kernel_choice import Kernels, checks, decoding_checks, flash_attn_check, run_check
+from pvminer_fast.models.named import MODELS
 from pvminer_fast.models.precision import choose_dtype
-from pvminer_fast.models.shapes import MODELS, ModelShape
+from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.training import ranks
 from pvminer_kernels.probe import Probe
 

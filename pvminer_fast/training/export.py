@@ -21,7 +21,7 @@ from pvminer_fast.models.merging import Merger
 from pvminer_fast.models.multimodal import text_name
 from pvminer_fast.models.portable import write_json, write_settings
 from pvminer_fast.models.record import EXPORT_FILE
-from pvminer_fast.models.source import ModelSource
+from pvminer_fast.models.source import ModelSource, is_mxfp4
 from pvminer_fast.models.support import INDEX_FILE, SINGLE_FILE, check_supported, weight_files
 from pvminer_fast.models.weights import shards
 
@@ -35,9 +35,7 @@ def export(
     source = ModelSource.resolve(model, base)
     refuse_overwrite(output, _is_export, "Give a new folder.", [source.base, source.adapter])
     shape, files, chat = check_supported(source), weight_files(source), ChatTemplate(source)
-    expected = {
-        f"{shape.path(layer, name)}.weight" for layer in range(shape.layers) for name in shape.family.projections
-    }
+    expected = {f"{shape.path(*projection)}.weight" for projection in shape.projections}
     if missing := sorted(expected - {text_name(name) for names in files.values() for name in names}):
         raise UserError(f"model: {source.base_name} lacks {len(missing)} weights, such as {missing[0]}.")
     if source.adapter and source.record:
@@ -52,14 +50,15 @@ def export(
             file = SINGLE_FILE if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
             for name, weight in weights.items():
                 trained_on = nf4.rounded(weight) if rounds and text_name(name) in expected else weight
-                weights[name] = merge(text_name(name), trained_on).to(_DTYPES[dtype] or weight.dtype)
+                if weight.is_floating_point():  # MXFP4's experts stay as they are
+                    weights[name] = merge(text_name(name), trained_on).to(_DTYPES[dtype] or weight.dtype)
                 index["metadata"]["total_size"] += weights[name].nbytes
                 index["weight_map"][name] = file
             save_file(weights, folder / file, {"format": "pt"})
             weights.clear()
         if len(files) > 1:
             write_json(folder / INDEX_FILE, index)
-        write_settings(folder, chat, _DTYPES[dtype])
+        write_settings(folder, chat, _DTYPES[dtype], quantised=is_mxfp4(source.settings))
         if source.record:
             source.record.model_copy(update={"base": None, "quantize": None, "vote": vote or source.record.vote}).write(
                 folder

@@ -73,7 +73,9 @@ class Setup:
     def uses_graphs(self) -> bool:
         training = self.config.training
         possible = self.device.type == "cuda" and self.kernels.attention == "triton" and not self.zero_holds_model
-        return possible and training.cuda_graphs and training.recompute is not True
+        return (
+            possible and self.memory_model.shape.replayable and training.cuda_graphs and training.recompute is not True
+        )
 
 
 def _gpu(device: torch.device) -> Gpu | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import deepspeed
@@ -17,7 +18,7 @@ from pvminer_fast.inference.decoding import Decoder
 from pvminer_fast.inference.drafts import LESSONS, Drafter
 from pvminer_fast.inference.rows import Request, Row, noise
 from pvminer_fast.inference.schedule import pages_for
-from pvminer_fast.inference.sizing import SIZES, page_bytes
+from pvminer_fast.inference.sizing import SIZES, Capacity, states_for, storage_bytes
 from pvminer_fast.models.memory import SAMPLING_SHARE
 from pvminer_fast.models.weights import with_fixed_rope
 from pvminer_fast.training import ranks
@@ -40,10 +41,17 @@ class Sampler:
         examples, messages = [*examples, *validation], -(-config.training.examples_per_step // ranks.count())
         self._rows = max(samples, min(messages * samples, SIZES[setup.device.type].rows))
         needs = sorted(pages_for(len(one.rest)) + samples * pages_for(self._limit(one) + 1) for one in examples)
-        page = setup.memory_model.shape.layers * page_bytes(setup.memory_model.shape, setup.dtype.itemsize)
-        answers = max(needs[-1], min(sum(needs[-messages:]), int(SAMPLING_SHARE * setup.free_memory / page)))
-        self._pages = 1 + pages_for(max(len(one.instruction) for one in examples)) + answers
-        self.setup = replace(setup, free_memory=setup.free_memory - self._pages * page)
+        shape = setup.memory_model.shape
+        size = partial(storage_bytes, shape, setup.dtype.itemsize)
+        room = int(SAMPLING_SHARE * setup.free_memory / max(1, size(Capacity(1))))
+        pages = (
+            1
+            + pages_for(max(len(one.instruction) for one in examples))
+            + max(needs[-1], min(sum(needs[-messages:]), room))
+        )
+        rows = min(self._rows, int(SAMPLING_SHARE * setup.free_memory / max(1, size(Capacity(0, 1)))))
+        self._capacity = Capacity(pages, states_for(shape, max(samples, rows)))
+        self.setup = replace(setup, free_memory=setup.free_memory - size(self._capacity))
         self._decoder: Decoder | None = None
         self._adapter = torch.empty(setup.adapter.size if setup.adapter else 0, dtype=setup.dtype, device=setup.device)
 
@@ -63,7 +71,7 @@ class Sampler:
             requests.append(Request(index, *prompt, rows))
         with _whole(trainer) as model:
             decoder = self._decoder or Decoder(
-                model, self._rows, pages=self._pages, drafter=self._drafter, backend=setup.kernels.attention
+                model, self._rows, capacity=self._capacity, drafter=self._drafter, backend=setup.kernels.attention
             )
             for _ in decoder.decode(requests):
                 pass

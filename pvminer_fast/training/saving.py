@@ -8,7 +8,7 @@ from pvminer_fast.batching.tokens import ChatTokenizer
 from pvminer_fast.files.storage import atomic
 from pvminer_fast.models.portable import write_settings
 from pvminer_fast.models.record import ModelRecord
-from pvminer_fast.models.weights import with_other_weights
+from pvminer_fast.models.weights import as_the_base_is_stored
 from pvminer_fast.training import ranks
 from pvminer_fast.training.trainer import Trainer
 
@@ -28,7 +28,10 @@ def save_output(trainer: Trainer, tokenizer: ChatTokenizer, record: ModelRecord,
                 tokenizer.tokenizer.save_pretrained(partial)
             else:
                 partial.mkdir()  # not `save_pretrained`, which would wait for the other ranks
-                save_torch_state_dict(with_other_weights(tokenizer.source, state), partial, metadata={"format": "pt"})
+                stored = trainer.model.state_dict().keys()
+                buffers = {name: buffer.cpu() for name, buffer in trainer.model.named_buffers() if name in stored}
+                weights = as_the_base_is_stored(tokenizer.source, state | buffers)
+                save_torch_state_dict(weights, partial, metadata={"format": "pt"})
                 write_settings(partial, tokenizer, trainer.setup.dtype)
             record.write(partial)
 

@@ -39,7 +39,7 @@ class Scorer(nn.Module):
         family = setup.memory_model.shape.family
         decoder, lm_head = model.get_submodule(family.decoder), model.get_submodule(family.head)
         vars(self).update(_decoder=decoder, _lm_head=lm_head)  # not as submodules, for the same reason
-        model.set_attn_implementation(tree_forward.NAME)
+        tree_forward.take_over(model)
         model.requires_grad_(layout is None)
         # ZeRO-3 gathers a weight when the module that owns it is called.
         lm_head.forward = lambda hidden, targets, head: head(hidden, lm_head.weight, targets)
@@ -48,7 +48,7 @@ class Scorer(nn.Module):
             liger.install(decoder, family, swiglu=layout is None)
         self.lora = LoraLayers(decoder, layout, kernels.layers) if layout else None
         self.adapter = nn.Parameter(torch.zeros(layout.size, dtype=model.dtype, device=device)) if layout else None
-        self._last = LastLayer(decoder, family).index
+        self._last = LastLayer(decoder, setup.memory_model.shape).index
         self._keys: SharedKeys | None = None
         for index, layer in enumerate(decoder.layers):
             layer.forward = partial(self._run_layer, index, layer.forward)

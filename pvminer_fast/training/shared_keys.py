@@ -16,7 +16,7 @@ from pvminer_fast.models.graphs import Action
 class SharedKeys:
     """For one step. `group` is None on a rank that works alone. `run` makes each call to the other ranks.
 
-    Tensors are [tokens, 2, key heads, head size]. The first pass gathers each layer's. Later passes read them, and add
+    Tensors have a row for each token. The first pass gathers each layer's. Later passes read them, and add
     up their gradients, which the first pass's backward then returns to the ranks that computed the tokens.
     """
 
@@ -25,17 +25,17 @@ class SharedKeys:
         self._team = 1 if group is None else dist.get_world_size(group)
         self.whole: dict[int, Tensor] = {}
         self.gradients: dict[int, Tensor] = {}
-        self._buffers: dict[str, tuple[Tensor, Tensor]] = {}
+        self._buffers: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
 
     def for_pass(self, first: bool) -> Callable[[int, Tensor, Tensor, Tensor], Tensor]:
         return partial(_Shared.apply, self, first)
 
     def _buffer(self, name: str, like: Tensor, width: int) -> tuple[Tensor, Tensor]:
-        """One rank's slice and the team's. Every layer uses the same two, since a CUDA graph keeps them for good."""
-        if name not in self._buffers:
+        """One rank's slice and the team's. Layers that are alike use the same two, as a CUDA graph keeps them."""
+        if (kind := (name, like.shape[1:])) not in self._buffers:
             team = like.new_empty(self._team * width, *like.shape[1:])
-            self._buffers[name] = team if self._group is None else torch.zeros_like(team[:width]), team
-        return self._buffers[name]
+            self._buffers[kind] = team if self._group is None else torch.zeros_like(team[:width]), team
+        return self._buffers[kind]
 
     def gather(self, own: Tensor, sent: Tensor, order: Tensor) -> Tensor:
         mine, team = self._buffer("forward", own, len(sent))

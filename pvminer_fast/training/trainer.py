@@ -65,6 +65,7 @@ class Trainer:
     ) -> None:
         self.setup, self.config, self.examples, self.validation = setup, setup.config, examples, validation
         self.model = model
+        self._head_options: dict[str, Any] = {"backend": setup.kernels.head, "cap": setup.memory_model.shape.logit_cap}
         self.engine = Engine(Scorer(model, setup), setup)
         check_parity(model, self._edge_logprobs, ranks.on_any)  # while the adapter is still 0
         if setup.adapter:
@@ -86,7 +87,7 @@ class Trainer:
         return [examples[start : start + size] for start in range(0, len(examples), size)]
 
     def _edge_logprobs(self, edges: Edges) -> Tensor:
-        return self.engine.deepspeed(edges, partial(token_logprobs, backend=self.setup.kernels.head))
+        return self.engine.deepspeed(edges, partial(token_logprobs, **self._head_options))
 
     @torch.no_grad()
     def logprobs(self, examples: Examples) -> dict[str, np.ndarray]:
@@ -158,10 +159,8 @@ class Trainer:
         sides = SideConstants.of(batch, device)
 
         def head(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-            settings = objective.threshold, self.setup.kernels.head
-            return torch.stack(
-                score_answers(hidden, weight, targets, rows, offsets, role_weights, gate_weights, *settings)
-            )
+            weights = role_weights, gate_weights, objective.threshold
+            return torch.stack(score_answers(hidden, weight, targets, rows, offsets, *weights, **self._head_options))
 
         return loss_sums(AnswerScores(*self.engine.deepspeed(edges, head)), sides, objective)
 

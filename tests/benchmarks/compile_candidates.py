@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 
 from benchmarks.cases.candidates import attention
-from pvminer_fast.models.shapes import MODELS
+from pvminer_fast.models.named import MODELS
 from pvminer_kernels.probe import branching_tree
 from tests.kernels.compile_ahead import compile_launch, recording, resources
 

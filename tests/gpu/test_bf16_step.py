@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig
 
 from pvminer_fast.config import Config
-from pvminer_fast.models.shapes import MODELS
+from pvminer_fast.models.named import MODELS
 from pvminer_fast.planning.workloads import WORKLOADS, make_examples
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.model import random_model

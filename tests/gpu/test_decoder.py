@@ -5,7 +5,7 @@ import torch
 
 from pvminer_fast.inference.decoding import Decoder
 from pvminer_fast.models.kernel_choice import decoding_checks
-from pvminer_fast.models.shapes import MODELS
+from pvminer_fast.models.named import MODELS
 from pvminer_kernels.probe import Probe
 from tests.support.decoding import answers, drafter_for, generate, request
 from tests.support.tiny import tiny_model

@@ -11,7 +11,7 @@ from pvminer_fast.batching.sharing import Sharing, slice_width
 from pvminer_fast.config import Config
 from pvminer_fast.costs.arranging import Arranger
 from pvminer_fast.models.graphs import probe_pauses
-from pvminer_fast.models.shapes import MODELS
+from pvminer_fast.models.named import MODELS
 from pvminer_fast.planning.workloads import WORKLOADS, make_examples
 from pvminer_fast.training import ranks
 from pvminer_fast.training.job_setup import Setup

@@ -6,7 +6,7 @@ import torch
 
 from pvminer_fast.models import liger
 from pvminer_fast.models.kernel_choice import flash_attn_check
-from pvminer_fast.models.shapes import MODELS
+from pvminer_fast.models.named import MODELS
 from pvminer_kernels import TreeLayout, lora_mlp, token_logprobs, tree_attention
 from pvminer_kernels.attention.trunk import FLASH_ATTN
 from pvminer_kernels.probe import Probe, branching_tree

@@ -15,12 +15,14 @@ from pvminer_fast.batching.tree import common_length
 from pvminer_fast.errors import UserError
 from pvminer_fast.inference import decoding
 from pvminer_fast.inference.decoding import Decoder
-from pvminer_fast.inference.sizing import SIZES
+from pvminer_fast.inference.sizing import SIZES, Capacity
 from pvminer_kernels.sizes import PAGE
 from tests.support.decoding import answers, drafter_for, generate, request
+from tests.support.families import DELTA_NET, FAMILIES
 from tests.support.tiny import tiny_model
 
 STOPS = range(10, 30)  # so many that rows finish at different steps
+HYBRID = "qwen3_5_text"
 SMALL = SIZES["cpu"]._replace(tokens=24, logit_rows=5, in_flight=2)
 
 
@@ -30,7 +32,10 @@ def split_small_batches(monkeypatch):
 
 
 def model_of(family, device="cpu", **changes):
-    return tiny_model(family, tie_word_embeddings=False, **changes).to(device).eval()
+    own = (
+        copy.deepcopy(FAMILIES[family][1]) if family in ("gpt_oss", "gemma2") else DELTA_NET if family == HYBRID else {}
+    )
+    return tiny_model(family, **own | {"tie_word_embeddings": False}, **changes).to(device).eval()
 
 
 def jobs(count):
@@ -46,7 +51,7 @@ def requests(work, **settings):
     return (request(at, *job, STOPS, **settings) for at, job in enumerate(work))
 
 
-@pytest.mark.parametrize("family", ["qwen2", "llama", "qwen3", "mistral"])
+@pytest.mark.parametrize("family", ["qwen2", "llama", "gpt_oss", "gemma2", HYBRID])
 def test_greedy_equals_generate_with_drafts_or_without(device, family):
     model, work = model_of(family, device), jobs(13)
     wanted = [[generate(model, start + rest, limit, STOPS)] for start, rest, limit in work]
@@ -117,9 +122,9 @@ def test_what_prompts_and_samples_share_is_computed_once_and_finished_rows_cost_
     assert decoder.counts["fed"] == 200 + sum(9 + len(own) for own in starts)
 
 
-@pytest.mark.parametrize("drafts", [False, True])
-def test_samples_that_part_late_are_those_that_each_would_be_alone(device, drafts):
-    model = model_of("llama", device)
+@pytest.mark.parametrize(("family", "drafts"), [("llama", False), ("llama", True), (HYBRID, True)])
+def test_samples_that_part_late_are_those_that_each_would_be_alone(device, family, drafts):
+    model = model_of(family, device)
     work = [(start, rest, 150) for start, rest, _ in jobs(4)]
     alone = [request(at, *job, samples=5) for at, job in enumerate(work)]
     lone = [replace(one, index=5 * one.index + at, rows=[row]) for one in alone for at, row in enumerate(one.rows)]
@@ -138,6 +143,14 @@ def test_requests_wait_for_storage_and_one_that_can_never_fit_is_refused():
     assert answers(decoder, requests(work)) == wanted
     with pytest.raises(UserError, match="do not fit in memory"):
         answers(decoder, requests(work, samples=20))
+
+
+def test_requests_wait_for_recurrent_states():
+    model, work = model_of(HYBRID), jobs(7)
+    wanted = answers(Decoder(model), requests(work, samples=3))
+    assert answers(Decoder(model, capacity=Capacity(100, 6), sizes=SMALL), requests(work, samples=3)) == wanted
+    with pytest.raises(UserError, match="do not fit in memory"):
+        answers(Decoder(model, capacity=Capacity(100, 5)), requests(work, samples=3))
 
 
 class Watch(TorchDispatchMode):
@@ -159,7 +172,7 @@ class Watch(TorchDispatchMode):
 def test_a_pass_waits_once_and_a_longer_job_allocates_nothing_larger(monkeypatch):
     decoder, reads, tolist = Decoder(model_of("qwen2"), 4, sizes=SMALL), [], torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append(1) or tolist(tensor))
-    stored, largest, taken = [one.data_ptr() for one in decoder._passes._storage], [], []
+    stored, largest, taken = [one.data_ptr() for one in decoder._passes._storage.layers[0]], [], []
     for count in (8, 40):
         work = (taken.append(at) or request(at, [7] * 100, [at] * 6, 10) for at in range(count))
         with Watch() as watch:
@@ -167,7 +180,7 @@ def test_a_pass_waits_once_and_a_longer_job_allocates_nothing_larger(monkeypatch
                 assert taken[-1] < done + 5
         largest.append(watch.largest)
         assert watch.waits == 0
-    assert largest[0] == largest[1] and stored == [one.data_ptr() for one in decoder._passes._storage]
+    assert largest[0] == largest[1] and stored == [one.data_ptr() for one in decoder._passes._storage.layers[0]]
     assert 0 < len(reads) <= decoder.counts["passes"]
 
 

@@ -18,7 +18,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 import pvminer_kernels as kernels
-from pvminer_fast.models.shapes import NAMED_MODELS
+from pvminer_fast.models.named import NAMED_MODELS
 from pvminer_kernels.probe import branching_tree, samples_of_messages
 
 
@@ -47,15 +47,17 @@ def launches(shape, dtype, capability, rank=16, tokens=6001):
     with recording(capability) as seen:
         head = empty(tokens, shape.hidden), empty(shape.vocabulary, shape.hidden), empty(tokens, dtype=torch.int64)
         edges = empty(900, dtype=torch.int64), empty(9, dtype=torch.int64), empty(900), empty(900)
-        kernels.score_answers(*head, *edges, 0.66, "triton").weighted.sum().backward()
+        kernels.score_answers(*head, *edges, 0.66, "triton", shape.logit_cap).weighted.sum().backward()
         with torch.no_grad():
-            kernels.token_logprobs(*head, "triton")
-        for window in {None, shape.window}:
+            kernels.token_logprobs(*head, "triton", shape.logit_cap)
+        for heads, key_heads, size, window in {layer.attention for layer in shape.stack} - {None}:
             layout = kernels.TreeLayout(branching_tree(tokens - 900, [400, 500]), "meta", window=window)
-            tensors = (empty(tokens, heads, shape.head_size) for heads in (shape.heads, *[shape.kv_heads] * 2))
-            kernels.tree_attention(*tensors, layout, backend="triton").sum().backward()
-            queries, stored = empty(109, shape.heads, shape.head_size), empty(shape.kv_heads, 2**20, shape.head_size)
-            kernels.paged_attention(queries, stored, stored, samples_of_messages(), backend="triton", window=window)
+            options = {"backend": "triton", "sinks": empty(heads) if shape.family.sinks else None}
+            options["cap"] = shape.own.get(shape.family.attention_cap)
+            tensors = (empty(tokens, count, size) for count in (heads, key_heads, key_heads))
+            kernels.tree_attention(*tensors, layout, **options).sum().backward()
+            queries, stored = empty(109, heads, size), empty(key_heads, 2**20, size)
+            kernels.paged_attention(queries, stored, stored, samples_of_messages(), window=window, **options)
         sizes = (shape.hidden, shape.mlp), (shape.hidden, shape.mlp), (shape.mlp, shape.hidden)
         weights, bs = [empty(out, width) for width, out in sizes], [empty(out, rank) for _, out in sizes]
         adapters = empty(2 * rank, shape.hidden), empty(rank, shape.mlp), bs

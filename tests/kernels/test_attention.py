@@ -89,6 +89,15 @@ def test_a_sliding_window_counts_depth(device, monkeypatch, backend, window, que
     assert Probe(device, torch.float32, backend).attention(1, 1, 16, ends, queries=chosen, window=window).error < 1e-5
 
 
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("options", [{"sinks": True}, {"cap": 1.5}, {"sinks": True, "cap": 30, "window": 40}], ids=str)
+def test_sinks_and_soft_caps_in_training_and_decoding(device, monkeypatch, backend, options):
+    monkeypatch.setattr(attention.blocks, "ATTENTION_RUN", 32)
+    probe, queries = Probe(device, torch.float32, backend), torch.from_numpy(np.r_[0:9, 50:130])
+    assert probe.attention(4, 2, 16, branching_tree(70, [40, 20]), queries=queries, **options).error < 1e-5
+    assert probe.paged_attention(4, 2, 16, **options).error < 1e-5
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_cpu_attends_to_a_long_trunk_without_a_mask(dtype):
     ends, queries = branching_tree(600, [150, 200]), torch.from_numpy(np.r_[0:20, 560:950])

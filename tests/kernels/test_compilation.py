@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pvminer_fast.models.shapes import MODELS
+from pvminer_fast.models.named import MODELS
 from tests.support import launch
 
 ENDS = ["qwen2.5-1.5b", "llama-3.3-70b"]  # the narrowest and the widest; `compile_ahead` takes any other

@@ -19,16 +19,19 @@ def inputs(device, rows, width, vocabulary, dtype=torch.float32, spread=1.0):
     return hidden, weight, targets
 
 
-def in_float64(hidden, weight, targets):
+def in_float64(hidden, weight, targets, cap=None):
     leaves = [tensor.detach().double().requires_grad_() for tensor in (hidden, weight)]
-    return -torch.nn.functional.cross_entropy(leaves[0] @ leaves[1].T, targets, reduction="none"), leaves
+    logits = leaves[0] @ leaves[1].T
+    return -torch.nn.functional.cross_entropy(
+        cap * (logits / cap).tanh() if cap else logits, targets, reduction="none"
+    ), leaves
 
 
-def assert_matches_float64(hidden, weight, targets, backend, tolerance):
+def assert_matches_float64(hidden, weight, targets, backend, tolerance, cap=None):
     upstream = torch.randn(len(hidden), device=hidden.device)
     upstream[0] = 0
-    found = token_logprobs(hidden, weight, targets, backend)
-    wanted, leaves = in_float64(hidden, weight, targets)
+    found = token_logprobs(hidden, weight, targets, backend, cap)
+    wanted, leaves = in_float64(hidden, weight, targets, cap)
     assert found.dtype == torch.float32
     gradients = torch.autograd.grad(found, [hidden, weight], upstream)
     exact = torch.autograd.grad(wanted, leaves, upstream.double())
@@ -130,3 +133,8 @@ def test_backward_of_a_frozen_head_has_no_vocabulary_product(device, backend):
         total.backward()
     assert counter.get_total_flops() == 0
     assert hidden.grad.any()
+
+
+@pytest.mark.parametrize(("cap", "spread"), [(2, 1), (30, 20), (3, 200)])
+def test_a_soft_cap(device, backend, cap, spread):
+    assert_matches_float64(*inputs(device, 9, 24, 300, spread=spread), backend, 1e-4 if spread > 100 else 1e-5, cap)

@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.runtime import interpreter
 
-from pvminer_fast.models.shapes import MODELS
+from pvminer_fast.models.named import MODELS
 from tests.kernels.compile_ahead import launches
 
 pytestmark = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="a GPU runs tests/gpu instead")

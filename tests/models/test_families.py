@@ -1,16 +1,20 @@
 """Each family in training, prediction and export, against transformers' own forward. Rows outrun every window."""
 
 import json
+import re
+import shutil
 import sys
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import Mxfp4Config
 
+from pvminer_fast import answer_logprobs
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.messages import read_messages
 from pvminer_fast.annotations.prompts import Prompter
@@ -19,15 +23,15 @@ from pvminer_fast.config import PredictConfig
 from pvminer_fast.errors import UserError
 from pvminer_fast.inference.local import LocalModel
 from pvminer_fast.models import families
-from pvminer_fast.models.shapes import NAMED_MODELS, ModelShape
+from pvminer_fast.models.source import read_json
 from pvminer_fast.training import ranks, train
 from pvminer_fast.training.export import export
 from tests.batching.test_logprobs import assert_exact as assert_same_logprobs
 from tests.support import forked, lockstep, pairs
 from tests.support.decoding import generate
-from tests.support.families import FAMILIES, save_family
+from tests.support.families import DELTA_NET, FAMILIES, save_family
 from tests.support.jobs import tiny_job
-from tests.support.tiny import load_whole
+from tests.support.tiny import load_whole, tiny_model
 
 SHORT = {"objective": {"name": "sft"}, "training": {"max_steps": 2, "examples_per_step": 2}}
 PROMPTER = Prompter(Codebook.load("pv-miner"), "Label the message that the patient sent. " * 3 + "{{ text }}")
@@ -66,7 +70,7 @@ def test_two_ranks_that_shard_the_weights_and_split_the_instruction(tmp_path_fac
         assert result["tokens"] < 1.1 and result["share_held"] < 0.51
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "phi3"])  # the others call the kernels alike
+@pytest.mark.parametrize("family", ["gemma2", "gemma4_text", "gpt_oss", "phi3"])  # the others call the kernels alike
 def test_through_the_triton_kernels(one_rank, folder):
     training = {"kernels": "triton", "max_steps": 2, "examples_per_step": 1}
     assert_exact(lockstep.compare(SHORT | {"model": str(folder), "instructions": [""], "training": training}))
@@ -101,13 +105,53 @@ def test_an_adapter_loads_in_peft_predicts_as_generate_does_and_exports(one_rank
     torch.testing.assert_close(logits(load_whole(tmp_path / "export")), logits(model), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "mistral3"])
-def test_training_all_weights_of_a_multimodal_model_keeps_its_vision_side(one_rank, folder, tmp_path):
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "gemma4_text", "gpt_oss", "mistral3", "qwen3_5", "qwen3_moe"])
+def test_training_all_weights_saves_them_as_the_base_has_them_and_keeps_its_vision_side(one_rank, folder, tmp_path):
     settings = {"lora": None, "data": {"validation": None}, "training": {"max_steps": 1}}
     result = train(tiny_job(folder, tmp_path / "out", pairs.write_pairs(tmp_path / "pairs.jsonl"), settings))
-    before, after = load_whole(folder).state_dict(), load_whole(result).state_dict()
-    changed = {name for name in before if not before[name].equal(after[name])}
-    assert changed == {name for name in before if "language_model" in name or "lm_head" in name} != before.keys()
+    assert load_file(result / "model.safetensors").keys() == load_file(folder / "model.safetensors").keys()
+    base, after = load_whole(folder), load_whole(result).state_dict()
+    changed = {name for name, before in base.state_dict().items() if not before.equal(after[name])}
+    weights = dict(base.named_parameters(remove_duplicate=False))
+    assert changed == {name for name in weights if not re.search("vision|visual|projector", name)}
+
+
+def test_editing_a_message_changes_no_other_ones_log_probs_in_a_recurrent_model():
+    model, start = tiny_model("qwen3_5_text", **deepcopy(DELTA_NET)), list(range(5, 105))
+    before, after = (
+        answer_logprobs(model, [[*start, 7, 7], [*start, 8, edited], [*start, 9, 9]], [[1, 2, 3]] * 3)
+        for edited in (4, 6)
+    )
+    assert [first.equal(second) for first, second in zip(before, after, strict=True)] == [True, False, True]
+
+
+def test_gpt_oss_trains_and_exports_from_mxfp4(one_rank, tmp_path_factory, tmp_path):
+    folder = shutil.copytree(save_family(tmp_path_factory.getbasetemp(), "gpt_oss"), tmp_path / "base")
+    weights, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        size, options = (experts, outputs, inputs // 32), {"dtype": torch.uint8, "generator": generator}
+        weights[f"{name}_blocks"] = torch.randint(256, (*size, 16), **options)
+        weights[f"{name}_scales"] = torch.randint(122, 125, size, **options)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    method = {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
+    }
+    (folder / "config.json").write_text(json.dumps(read_json(folder / "config.json") | {"quantization_config": method}))
+    settings = {"data": {"validation": None}, "training": {"max_steps": 2, "learning_rate": 0.05}}
+    adapter = train(tiny_job(folder, tmp_path / "out", pairs.write_pairs(tmp_path / "pairs.jsonl"), settings))
+    export(str(adapter), tmp_path / "export", "fp32")
+    base, merged = (
+        load_whole(each, quantization_config=Mxfp4Config(dequantize=True)).float()
+        for each in (folder, tmp_path / "export")
+    )
+    plain = logits(base)
+    torch.testing.assert_close(
+        logits(merged), logits(peft.PeftModel.from_pretrained(base, adapter)), rtol=1e-4, atol=1e-4
+    )
+    assert (logits(merged) - plain).abs().max() > 0.1
+    assert load_file(tmp_path / "export" / "model.safetensors").keys() == weights.keys()
 
 
 @pytest.mark.parametrize(("family", "fact"), [
@@ -121,39 +165,3 @@ def test_a_model_that_is_not_as_its_row_says_is_stopped(one_rank, folder, tmp_pa
     if "logit_divisor" in fact:  # prediction replaces the norms only on a GPU
         with pytest.raises(UserError, match="transformers' own forward"):
             list(LocalModel(str(folder)).replies(read_messages("sample", None)[:1], PROMPTER))
-
-
-def heads(count, key_heads, size=None):
-    return {"num_attention_heads": count, "num_key_value_heads": key_heads} | ({"head_dim": size} if size else {})
-
-
-# Published configs, as far as sizes go. Gemma 3's leave out whatever transformers' defaults give.
-REAL = {
-    "medgemma-4b": ("gemma3_text", 34, 2560, 10240, {"sliding_window": 1024}),
-    "medgemma-27b": (
-        "gemma3_text",
-        62,
-        5376,
-        21504,
-        heads(32, 16, 128) | {"sliding_window": 1024, "vocab_size": 262_144},
-    ),
-    "phi-4": ("phi3", 40, 5120, 17920, heads(40, 10) | {"vocab_size": 100_352}),
-    "phi-4-mini": ("phi3", 32, 3072, 8192, heads(24, 8) | {"vocab_size": 200_064, "tie_word_embeddings": True}),
-    "smollm3-3b": ("smollm3", 36, 2048, 11008, {"num_attention_heads": 16, "vocab_size": 128_256}),
-    "olmo-3-7b": ("olmo3", 32, 4096, 11008, heads(32, 32) | {"vocab_size": 100_278}),
-    "granite-3.3-8b": ("granite", 40, 4096, 12800, heads(32, 8) | {"vocab_size": 49_159, "tie_word_embeddings": True}),
-    "ministral-3-8b": ("ministral3", 34, 4096, 14336, {"num_attention_heads": 32, "vocab_size": 131_072}),
-}
-
-
-@pytest.mark.parametrize("name", REAL)
-def test_sizes_read_without_transformers_are_those_that_it_builds(name):
-    kind, layers, hidden, mlp, more = REAL[name]
-    settings = {"model_type": kind, "num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": mlp} | more
-    shape, config = ModelShape.from_config(settings), AutoConfig.for_model(**settings)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-        assert shape.parameters == model.num_parameters() and shape == ModelShape.from_config(config.to_dict())
-        adapted = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
-    assert shape.lora_parameters(16) == adapted.get_nb_trainable_parameters()[0]
-    assert replace(NAMED_MODELS.get(name, shape), wrapped_in=None) == shape

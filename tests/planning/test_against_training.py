@@ -10,7 +10,8 @@ import torch
 from benchmarks.cases.live_tensors import count_peak
 from benchmarks.report.planner import predicted_peak
 from pvminer_fast.models.memory import Batch, MemoryModel
-from pvminer_fast.models.shapes import MODELS, ModelShape
+from pvminer_fast.models.named import MODELS
+from pvminer_fast.models.shapes import ModelShape
 from tests.planning.count_traffic import count_all
 from tests.support import forked
 

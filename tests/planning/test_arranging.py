@@ -9,7 +9,7 @@ from pvminer_fast.costs.arranging import Arranger
 from pvminer_fast.costs.hardware import GIB, GPU_ALIASES, GPUS, known_gpu
 from pvminer_fast.costs.saving import token_saving
 from pvminer_fast.models.memory import Batch, MemoryModel
-from pvminer_fast.models.shapes import MODELS
+from pvminer_fast.models.named import MODELS
 from pvminer_fast.planning.workloads import WORKLOADS, make_examples
 
 

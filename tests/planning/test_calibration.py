@@ -8,7 +8,7 @@ from pvminer_fast.costs.hardware import Cluster
 from pvminer_fast.costs.speed import Speed
 from pvminer_fast.costs.work import Work
 from pvminer_fast.models.memory import MemoryModel
-from pvminer_fast.models.shapes import MODELS
+from pvminer_fast.models.named import MODELS
 from pvminer_fast.planning.calibration import fit, predict
 from pvminer_fast.planning.results import Result, append_result
 

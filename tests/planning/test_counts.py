@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from pvminer_fast.batching.micro_batch import build_micro_batch
 from pvminer_fast.config import ObjectiveConfig
 from pvminer_fast.costs.work import Work, pairwise_work
-from pvminer_fast.models.shapes import MODELS, ModelShape
+from pvminer_fast.models.named import MODELS
+from pvminer_fast.models.shapes import ModelShape
 from pvminer_fast.planning.workloads import WORKLOADS, Workload, make_examples
 
 PUBLISHED = {

@@ -72,9 +72,11 @@ def start(settings, on_every_rank=True):
     if source.adapter:
         model = peft.PeftModel.from_pretrained(model, source.adapter, is_trainable=True)
     elif config.lora:
-        model = with_lora(model, config.lora.rank, config.lora.alpha, r"(?!.*(vision|projector)).*_proj")
+        model = with_lora(
+            model, config.lora.rank, config.lora.alpha, r"(?!.*(vision|visual|projector|router|expert)).*_proj(_\w+)?"
+        )
     for name, weight in model.named_parameters():
-        weight.requires_grad &= not re.search("vision|projector", name)
+        weight.requires_grad &= not re.search("vision|visual|projector", name)
     model = model if source.in_nf4 else model.to(setup.device, torch.float64)
     if config.objective.uses_samples:
         return trainer, PlainReward(model, trainer, tokenizer.tokenizer)

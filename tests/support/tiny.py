@@ -8,6 +8,7 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
+from pvminer_fast.models.multimodal import WRAPPERS
 from tests.support import pairs
 
 TRL = Path(find_spec("trl").origin).with_name("chat_templates")
@@ -65,7 +66,10 @@ def tiny_tokenizer(family):
 def tokenizer_with(name):
     """With one of the real templates that TRL ships, whose markers are special tokens."""
     tokenizer, template = tiny_tokenizer("qwen2"), (TRL / f"{name}.jinja").read_text()
-    markers = set(re.findall(r"<[|\uff5c][^<>\s']+[|\uff5c]>|<\w+_of_turn>", template)) - {"<|user|>", "<|assistant|>"}
+    markers = set(re.findall(r"<[|\uff5c][^<>\s']+[|\uff5c]>|<\w+_of_turn>|<\|\w+>|<\w+\|>", template)) - {
+        "<|user|>",
+        "<|assistant|>",
+    }
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>", "extra_special_tokens": sorted(markers)})
     tokenizer.chat_template = template
     return tokenizer
@@ -75,14 +79,20 @@ def _with_images(family, text):
     """The config of a multimodal model around these settings."""
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision |= {"image_size": 28, "patch_size": 14, "head_dim": 8}
-    own = {"gemma3": {"mm_tokens_per_image": 4}, "mistral3": {}}[family]
-    text |= {"model_type": {"gemma3": "gemma3_text", "mistral3": "ministral3"}[family]}
+    if family.startswith("qwen"):
+        vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
+    own = {"mm_tokens_per_image": 4} if family == "gemma3" else {}
+    text |= {"model_type": "ministral3" if family == "mistral3" else f"{family}_text"}
     ties = {"tie_word_embeddings": text["tie_word_embeddings"], "image_token_index": text["vocab_size"] - 1}
+    if family == "gemma4":
+        vision |= {"num_key_value_heads": 2, "position_embedding_size": 8}
     return AutoConfig.for_model(family, text_config=text, vision_config=vision, **own, **ties)
 
 
 def load_whole(folder, **options):
     """As a user would, with any vision tower."""
+    if options.get("dtype") == torch.float64:  # which the grouped products do not take
+        options["experts_implementation"] = "eager"
     with_images = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
     return (AutoModelForImageTextToText if with_images else AutoModelForCausalLM).from_pretrained(folder, **options)
 
@@ -102,14 +112,19 @@ def tiny_model(family, tokenizer=None, **changes):
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.eos_token_id,
     }
+    if family in ("gemma4", "gemma4_text"):
+        settings["vocab_size_per_layer_input"] = settings["vocab_size"]
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(0)
-        if family in ("gemma3", "mistral3"):
+        if family in WRAPPERS:
             model = AutoModelForImageTextToText.from_config(_with_images(family, settings | changes))
         else:
             model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
         for name, parameter in model.named_parameters():  # far enough from the defaults for every weight to matter
-            parameter.normal_(float("norm" in name and "gemma" not in family), 0.15)
+            around_one = re.search("norm|scale", name) and family != "gemma3" and parameter.any()
+            parameter.normal_(float(bool(around_one)), 1.5 if "sinks" in name else 0.15)
+        for name, buffer in model.named_buffers():
+            buffer.mul_(0.8 if name.endswith("layer_scalar") else 1)
     return model
 
 

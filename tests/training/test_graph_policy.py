@@ -14,7 +14,7 @@ from pvminer_fast.batching.edges import Side, build_edges
 from pvminer_fast.batching.hidden import TreeArrays, TreePass
 from pvminer_fast.models.graphs import GraphPool
 from pvminer_fast.models.memory import Batch, MemoryModel
-from pvminer_fast.models.shapes import MODELS
+from pvminer_fast.models.named import MODELS
 from pvminer_fast.training import graphs
 from pvminer_kernels import TreeLayout, tree_attention
 from tests.support import lockstep, pairs

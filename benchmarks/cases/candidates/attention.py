@@ -58,8 +58,8 @@ class _TmaForward(TreeAttention):
         kernels.tma_forward[query.shape[1], triton.cdiv(layout.count, tiles.rows)](
             *tensors, output, log_sum_exp, scale, layout.visits(tiles), *_tree(layout, query, key), **tiles.arguments
         )
-        context.save_for_backward(query, key, value, output, log_sum_exp)
-        context.settings = layout, scale, None, 0
+        context.save_for_backward(query, key, value, output, log_sum_exp, None)
+        context.settings = layout, scale, None, None, 0
         return output
 
 
@@ -69,11 +69,11 @@ class _OneBackward(TreeAttention):
     @staticmethod
     def forward(context: Any, *arguments: Any) -> Tensor:
         *rest, context.tiles = arguments
-        return TreeAttention.forward(context, *rest, None)  # type: ignore[call-arg]
+        return TreeAttention.forward(context, *rest, None, None, None)  # type: ignore[call-arg]
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, log_sum_exp = context.saved_tensors
+        query, key, value, output, log_sum_exp, _ = context.saved_tensors
         (layout, scale, *_), tiles, heads = context.settings, context.tiles, query.shape[1]
         deltas, d_query = torch.empty_like(log_sum_exp), torch.empty_like(query, dtype=torch.float32)
         kernels.prepare_backward[heads, triton.cdiv(layout.count, 32)](

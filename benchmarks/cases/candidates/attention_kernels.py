@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from pvminer_kernels.attention.kernels import LOG2_E, load_tile, query_tile, softmax_step, store_tile
+from pvminer_kernels.attention.kernels import load_tile, query_tile, softmax_step, store_tile
+from pvminer_kernels.scalars import LOG2_E
 
 
 @triton.jit(do_not_specialize=["count", "size"])

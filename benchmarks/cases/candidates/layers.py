@@ -15,7 +15,7 @@ Ways = tuple[list[Tensor], dict[str, Any]]  # the inputs, and each way's functio
 
 def projection_ways(probe: Probe, shape: ModelShape, tokens: int) -> Ways:
     """The frozen weights would be views of one matrix, so joining them costs nothing in a step."""
-    widths = [outputs for _, outputs in shape.projections[:3]]
+    widths = [shape.projections[0, name][1] for name in shape.family.attention_in]
     weight = probe.normal(sum(widths), shape.hidden, scale=0.02, trainable=False)
     bias = probe.normal(sum(widths), trainable=False) if shape.qkv_bias else None
     biases = [None] * 3 if bias is None else bias.split(widths)

@@ -27,10 +27,13 @@ def tree_attention(
     scale: float | None = None,
     backend: Backend = "auto",
     trunk_kernel: TrunkKernel | None = None,
+    sinks: Tensor | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     """Tensors are [tokens, heads, head size]; keys and values may have fewer heads, and more tokens.
 
-    With the Triton back end, a `trunk_kernel` takes over the attention to a long trunk.
+    A `cap` turns each scaled score s into cap tanh(s / cap). `sinks` holds one more score for each head, which has no
+    value. With neither, and with the Triton back end, a `trunk_kernel` takes over the attention to a long trunk.
     """
     count, heads, size = query.shape
     if (
@@ -43,12 +46,13 @@ def tree_attention(
         raise ValueError(f"query {list(query.shape)}, key {list(key.shape)} and {tree} do not match")
     scale = size**-0.5 if scale is None else scale
     if not uses_triton(backend, query):
-        return blocks.tree_attention(query, key, value, layout, scale)
+        return blocks.tree_attention(query, key, value, layout, scale, sinks, cap)
     if padding := max(16, triton.next_power_of_2(size)) - size:
         query, key, value = (torch.nn.functional.pad(tensor, (0, padding)) for tensor in (query, key, value))
-    trunk_kernel = trunk_kernel if layout.trunk >= SHORTEST_TRUNK else None
+    trunk_kernel = trunk_kernel if layout.trunk >= SHORTEST_TRUNK and sinks is None and not cap else None
+    options = layout, scale, trunk_kernel, None if sinks is None else sinks.float(), cap / scale if cap else None
     with launching_on(query):
-        output = TreeAttention.apply(*map(Tensor.contiguous, (query, key, value)), layout, scale, trunk_kernel)
+        output = TreeAttention.apply(*map(Tensor.contiguous, (query, key, value)), *options)
     return output[..., :size] if padding else output
 
 
@@ -77,6 +81,8 @@ class TreeAttention(torch.autograd.Function):
         layout: TreeLayout,
         scale: float,
         trunk_kernel: TrunkKernel | None,
+        sinks: Tensor | None,
+        cap: float | None,
     ) -> Tensor:
         if trunk_kernel:
             first = layout.trunk // TRUNK_MULTIPLE * TRUNK_MULTIPLE
@@ -85,16 +91,16 @@ class TreeAttention(torch.autograd.Function):
         else:
             first, output = 0, torch.empty_like(query)
             log_sum_exp = query.new_empty(query.shape[1], len(query), dtype=torch.float32)
-        _launch("attention", query, key, layout, first, value, output, log_sum_exp, scale)
-        context.save_for_backward(query, key, value, output, log_sum_exp)
-        context.settings = layout, scale, trunk_kernel, first
+        _launch("attention", query, key, layout, first, value, output, log_sum_exp, scale, cap, sinks)
+        context.save_for_backward(query, key, value, output, log_sum_exp, sinks)
+        context.settings = layout, scale, cap, trunk_kernel, first
         return output
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, log_sum_exp = context.saved_tensors
-        layout, scale, trunk_kernel, first = context.settings
+        query, key, value, output, log_sum_exp, sinks = context.saved_tensors
+        layout, scale, cap, trunk_kernel, first = context.settings
         upstream = upstream.contiguous()
         d_key, d_value = torch.empty_like(key), torch.empty_like(value)
         if trunk_kernel:
@@ -103,11 +109,14 @@ class TreeAttention(torch.autograd.Function):
             d_query = d_query.contiguous()
         else:
             d_query = torch.empty_like(query)
-        shared = value, upstream, log_sum_exp, torch.empty_like(log_sum_exp), scale
+        deltas = torch.empty_like(log_sum_exp)
+        shared = value, upstream, log_sum_exp, deltas, scale, cap
         _launch("attention_queries", query, key, layout, first, *shared, output, d_query)
         # One program for each query head keeps the GPU full when there are few key heads.
         per_head = [query.new_empty(len(key) - first, *query.shape[1:]) for _ in range(2)]
         _launch("attention_keys", query, key, layout, first, *shared, *per_head)
         for parts, total in zip(per_head, (d_key, d_value), strict=True):
             torch.sum(parts.unflatten(1, (key.shape[1], -1)), dim=2, out=total[first:])
-        return d_query, d_key, d_value, None, None, None
+        trains_sinks = sinks is not None and context.needs_input_grad[6]
+        d_sinks = -((sinks[:, None] - log_sum_exp).exp() * deltas).sum(1) if trains_sinks else None
+        return d_query, d_key, d_value, None, None, None, d_sinks, None

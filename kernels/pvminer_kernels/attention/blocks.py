@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
-from pvminer_kernels.attention.layout import TreeLayout
+from pvminer_kernels.attention.layout import Block, TreeLayout
+from pvminer_kernels.attention.reference import softmax_weights
 from pvminer_kernels.sizes import ATTENTION_RUN
 from pvminer_kernels.torch_private import cpu_attention, cpu_attention_backward
 
@@ -43,7 +45,25 @@ class _TwoParts(torch.autograd.Function):
         return None, None, plain[0] + masked[0], *plain[1:], *masked[1:]
 
 
-def tree_attention(query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, scale: float) -> Tensor:
+def _written_out(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, block: Block, scale: float, cap: float | None
+) -> Tensor:
+    """One run, with its scores in memory. PyTorch's kernels take neither sinks nor a cap."""
+    key, value = (tensor.index_select(0, block.keys).transpose(0, 1) for tensor in (key, value))
+    grouped = query.transpose(0, 1).reshape(len(key), -1, query.shape[2])
+    scores = (grouped @ key.mT * scale).view(query.shape[1], len(query), -1)
+    weights = softmax_weights(scores, block.mask, sinks, cap).to(value.dtype)
+    return (weights.reshape(*grouped.shape[:2], -1) @ value).view(*scores.shape[:2], -1).transpose(0, 1)
+
+
+def tree_attention(
+    query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, scale: float, sinks: Tensor | None, cap: float | None
+) -> Tensor:
+    if sinks is not None or cap:
+        blocks = layout.blocks(ATTENTION_RUN, 1, query.dtype, all_masked=True)
+        pieces = zip(query.split([len(block.mask) for block in blocks]), blocks, strict=True)
+        again = partial(checkpoint, _written_out, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat([again(run, key, value, sinks, block, scale, cap) for run, block in pieces])
     lead, group = layout.lead, query.shape[1] // key.shape[1]
     blocks = layout.blocks(ATTENTION_RUN, group, query.dtype)
     first, *runs = query.split([lead, *(len(block.mask) // group for block in blocks)])

@@ -2,13 +2,14 @@
 
 Tensors are contiguous [tokens, heads, SIZE], of `count` queries and `size` keys; `log_sum_exp` and `deltas` are
 [heads, queries]. Keys before `first` have been handled by a trunk kernel, whose results are in `output`, `log_sum_exp`
-and `d_query`. `depths` and `horizons` are None without a window.
+and `d_query`. `depths` and `horizons` are None without a window. `cap` bounds the scores before they are scaled.
 """
 
 import triton
 import triton.language as tl
 
-LOG2_E = tl.constexpr(1.4426950408889634)
+from pvminer_kernels.scalars import LOG2_E, cap_slope, capped
+
 _SIZES = ["count", "size", "first"]
 
 
@@ -40,14 +41,14 @@ def store_tile(tensor: tl.tensor, values: tl.tensor, start: int, count: int, HEA
 @triton.jit
 def _key_tile(
     queries: tl.tensor, rows: tl.tensor, key: tl.tensor, value: tl.tensor, seen_from: tl.tensor, seen_to: tl.tensor,
-    own_depths: tl.tensor, horizons: tl.tensor, start: int, size: int,
+    own_depths: tl.tensor, horizons: tl.tensor, start: int, size: int, cap: float,
     KEY_HEADS: tl.constexpr, COLUMNS: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The unscaled scores of the queries against one tile of keys, and that tile's keys and values."""
     start = tl.multiple_of(start, COLUMNS)
     keys = load_tile(key, start, size, COLUMNS, KEY_HEADS, queries.shape[1], MASKED)
     values = load_tile(value, start, size, COLUMNS, KEY_HEADS, queries.shape[1], MASKED)
-    scores = tl.dot(queries, keys.T, input_precision="ieee")
+    scores = capped(tl.dot(queries, keys.T, input_precision="ieee"), cap)
     if MASKED:
         columns = start + tl.arange(0, COLUMNS)
         firsts = tl.load(seen_from + columns, columns < size, 0)
@@ -83,6 +84,7 @@ def query_tile(
 @triton.jit(do_not_specialize=_SIZES)
 def attention(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, log_sum_exp: tl.tensor, scale: float,
+    cap: float, sinks: tl.tensor,
     visits: tl.tensor, seen_from: tl.tensor, seen_to: tl.tensor, depths: tl.tensor, horizons: tl.tensor,
     count: int, size: int, first: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -99,26 +101,16 @@ def attention(
 
     resumed = tl.where(first > 0, count, 0)
     total = load_tile(output + head * SIZE, start, resumed, ROWS, HEADS, SIZE, True).to(tl.float32)
-    peak = tl.load(log_sum_exp, rows < resumed, -1e30) * LOG2_E  # finite, as a row may see nothing of a tile
+    unseen = -1e30 if sinks is None else tl.load(sinks + head)  # finite, as a row may see nothing of a tile
+    peak = tl.load(log_sum_exp, rows < resumed, unseen) * LOG2_E
     mass = tl.full((ROWS,), 1.0, tl.float32)
     for masked in tl.static_range(2):
         for step in range(tl.load(visits + 1) if masked else tl.load(visits) - first // COLUMNS):
             at = tl.load(visits + 2 + step) if masked else first + step * COLUMNS
             scores, _, values = _key_tile(
-                queries,
-                rows,
-                key,
-                value,
-                seen_from,
-                seen_to,
-                own_depths,
-                horizons,
-                at,
-                size,
-                KEY_HEADS,
-                COLUMNS,
-                masked,
-            )
+                queries, rows, key, value, seen_from, seen_to, own_depths, horizons, at, size, cap,
+                KEY_HEADS, COLUMNS, masked,
+            )  # fmt: skip
             peak, mass, total = softmax_step(scores, values, scale, peak, mass, total)
     store_tile(output + head * SIZE, total * (1 / mass)[:, None], start, count, HEADS)
     tl.store(log_sum_exp, (peak + tl.log2(mass)) / LOG2_E, rows < count)
@@ -127,7 +119,7 @@ def attention(
 @triton.jit(do_not_specialize=_SIZES)
 def attention_queries(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, upstream: tl.tensor, log_sum_exp: tl.tensor, deltas: tl.tensor,
-    scale: float, output: tl.tensor, d_query: tl.tensor,
+    scale: float, cap: float, output: tl.tensor, d_query: tl.tensor,
     visits: tl.tensor, seen_from: tl.tensor, seen_to: tl.tensor, depths: tl.tensor, horizons: tl.tensor,
     count: int, size: int, first: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -151,22 +143,13 @@ def attention_queries(
         for step in range(tl.load(visits + 1) if masked else tl.load(visits) - first // COLUMNS):
             at = tl.load(visits + 2 + step) if masked else first + step * COLUMNS
             scores, keys, values = _key_tile(
-                queries,
-                rows,
-                key,
-                value,
-                seen_from,
-                seen_to,
-                own_depths,
-                horizons,
-                at,
-                size,
-                KEY_HEADS,
-                COLUMNS,
-                masked,
-            )
+                queries, rows, key, value, seen_from, seen_to, own_depths, horizons, at, size, cap,
+                KEY_HEADS, COLUMNS, masked,
+            )  # fmt: skip
             weights = tl.exp2(scores * (scale * LOG2_E) - normaliser[:, None])
             d_scores = weights * (tl.dot(d_outputs, values.T, input_precision="ieee") - delta[:, None])
+            if cap is not None:
+                d_scores *= cap_slope(scores, cap)
             total = tl.dot(d_scores.to(keys.dtype), keys, total, input_precision="ieee")
     from_trunk = load_tile(d_query + head * SIZE, start, tl.where(first > 0, count, 0), ROWS, HEADS, SIZE, True)
     store_tile(d_query + head * SIZE, total * scale + from_trunk.to(tl.float32), start, count, HEADS)
@@ -175,7 +158,7 @@ def attention_queries(
 @triton.jit(do_not_specialize=_SIZES)
 def attention_keys(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, upstream: tl.tensor, log_sum_exp: tl.tensor, deltas: tl.tensor,
-    scale: float, d_key: tl.tensor, d_value: tl.tensor,
+    scale: float, cap: float, d_key: tl.tensor, d_value: tl.tensor,
     seen_from: tl.tensor, seen_to: tl.tensor, depths: tl.tensor, horizons: tl.tensor,
     count: int, size: int, first: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -207,7 +190,8 @@ def attention_keys(
         d_outputs = load_tile(upstream, begin + offset, count, ROWS, HEADS, SIZE, True)
         normaliser = tl.load(log_sum_exp + begin + places, places < count - begin, 0.0) * LOG2_E
         delta = tl.load(deltas + begin + places, places < count - begin, 0.0)
-        weights = tl.exp2(tl.dot(keys, queries.T, input_precision="ieee") * (scale * LOG2_E) - normaliser[None, :])
+        scores = capped(tl.dot(keys, queries.T, input_precision="ieee"), cap)
+        weights = tl.exp2(scores * (scale * LOG2_E) - normaliser[None, :])
         weights = tl.where((first_seen <= places[None, :]) & (places[None, :] < last_seen), weights, 0.0)
         if depths is not None:
             own_depths = tl.load(depths + begin + places, places < count - begin, 0)
@@ -215,6 +199,8 @@ def attention_keys(
                 own_depths[None, :] < tl.load(horizons + columns, columns < size, 0)[:, None], weights, 0.0
             )
         d_scores = weights * (tl.dot(values, d_outputs.T, input_precision="ieee") - delta[None, :])
+        if cap is not None:
+            d_scores *= cap_slope(scores, cap)
         d_values = tl.dot(weights.to(values.dtype), d_outputs, d_values, input_precision="ieee")
         d_keys = tl.dot(d_scores.to(keys.dtype), queries, d_keys, input_precision="ieee")
     store_tile(d_key + head * SIZE, d_keys * scale, start - first, size - first, HEADS)

@@ -60,7 +60,7 @@ class TreeLayout:
         self.trunk = 0 if self.window else int((self._to == self.count).cumprod().sum())
         chain = min(self.count, self.window or self.size)
         self.lead = int(((self.queries[:chain] == tokens[:chain]) & (depths[:chain] == tokens[:chain])).sum())
-        self._blocks: dict[tuple[int, int, torch.dtype], list[Block]] = {}
+        self._blocks: dict[tuple[int, int, torch.dtype, bool], list[Block]] = {}
 
     def _within_window(self, stops: np.ndarray) -> np.ndarray:
         """Each key's run of queries, without those at its end that are too deep."""
@@ -105,27 +105,25 @@ class TreeLayout:
         firsts = np.argsort(~masked, axis=1, kind="stable") * columns
         return send(np.column_stack([whole.sum(1), masked.sum(1), firsts]).astype(np.int32), self.device)
 
-    def blocks(self, length: int, group: int, dtype: torch.dtype) -> list[Block]:
-        """The queries after the lead, `length` at a time. A mask has a row for each of a query's `group` heads."""
-        if (length, group, dtype) not in self._blocks:
-            (seen_from, seen_to, depths, horizons), blocks = (
-                map(torch.from_numpy, (self._from, self._to, *self._reach)),
-                [],
-            )
-            for start, stop in query_runs(self.queries, self.lead, length):
-                queries, own_depths = torch.arange(start, stop)[:, None], depths[start:stop, None]
-                keys = ((seen_from < stop) & (seen_to > start) & (horizons > own_depths.min())).nonzero().squeeze(1)
-                apart = self.device.type == "cpu" and not self.window  # only a CPU's kernel gives its log-sum-exp
-                unmasked = unmasked_keys(self._ends, *self.queries[[start, stop - 1]]) if apart else 0
-                keys = keys[unmasked:]
-                seen = (seen_from[keys] <= queries) & (queries < seen_to[keys])
-                mask = torch.where(seen & (own_depths < horizons[keys]) if self.window else seen, 0.0, -torch.inf).to(
-                    dtype
-                )
-                # CUDA's kernel wants rows a multiple of 8 apart. Otherwise every layer makes and keeps a padded copy.
-                padded = send(torch.nn.functional.pad(mask, (0, -len(keys) % 8)), self.device)
-                blocks.append(
-                    Block(unmasked, send(keys, self.device), padded.repeat_interleave(group, 0)[:, : len(keys)])
-                )
-            self._blocks[length, group, dtype] = blocks
-        return self._blocks[length, group, dtype]
+    def blocks(self, length: int, group: int, dtype: torch.dtype, all_masked: bool = False) -> list[Block]:
+        """The queries after the lead, `length` at a time. A mask has a row for each of a query's `group` heads.
+
+        With `all_masked`, the lead has blocks too, and no key is left out of a mask.
+        """
+        if (kind := (length, group, dtype, all_masked)) not in self._blocks:
+            # Only a CPU's kernel gives the log-sum-exp that joins masked keys to the others.
+            apart = self.device.type == "cpu" and not (self.window or all_masked)
+            runs = query_runs(self.queries, 0 if all_masked else self.lead, length)
+            self._blocks[kind] = [self._block(start, stop, group, dtype, apart) for start, stop in runs]
+        return self._blocks[kind]
+
+    def _block(self, start: int, stop: int, group: int, dtype: torch.dtype, apart: bool) -> Block:
+        seen_from, seen_to, depths, horizons = map(torch.from_numpy, (self._from, self._to, *self._reach))
+        queries, depths = torch.arange(start, stop)[:, None], depths[start:stop, None]
+        unmasked = unmasked_keys(self._ends, *self.queries[[start, stop - 1]]) if apart else 0
+        keys = ((seen_from < stop) & (seen_to > start) & (horizons > depths.min())).nonzero().squeeze(1)[unmasked:]
+        seen = (seen_from[keys] <= queries) & (queries < seen_to[keys])
+        mask = torch.where(seen & (depths < horizons[keys]) if self.window else seen, 0.0, -torch.inf).to(dtype)
+        # CUDA's kernel wants rows a multiple of 8 apart. Otherwise every layer makes and keeps a padded copy.
+        padded = send(torch.nn.functional.pad(mask, (0, -len(keys) % 8)), self.device)
+        return Block(unmasked, send(keys, self.device), padded.repeat_interleave(group, 0)[:, : len(keys)])

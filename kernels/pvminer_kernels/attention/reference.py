@@ -12,6 +12,8 @@ def tree_attention(
     scale: float,
     queries: Tensor | None = None,
     window: int | None = None,
+    sinks: Tensor | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     tokens = torch.arange(len(key))
@@ -19,7 +21,15 @@ def tree_attention(
     visible = (tokens <= places) & (places < subtree_end.cpu())
     if window:  # the last so many of the ancestors
         visible &= visible.flip(1).cumsum(1).flip(1) <= window
-    visible = visible.to(query.device)
-    scores = (torch.einsum("ihd,jhd->hij", query, key) * scale).masked_fill(~visible, -torch.inf)
-    weights = scores.softmax(-1, dtype=torch.promote_types(query.dtype, torch.float32))
+    scores = torch.einsum("ihd,jhd->hij", query, key) * scale
+    weights = softmax_weights(scores, torch.where(visible, 0.0, -torch.inf).to(query), sinks, cap)
     return torch.einsum("hij,jhd->ihd", weights.to(value.dtype), value)
+
+
+def softmax_weights(scores: Tensor, mask: Tensor, sinks: Tensor | None, cap: float | None) -> Tensor:
+    """Of scaled scores [heads, queries, keys], with an additive mask."""
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    scores = (cap * torch.tanh(scores / cap) if cap else scores) + mask
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks[:, None, None].expand(-1, scores.shape[1], 1)], -1).softmax(-1)[..., :-1]

@@ -23,8 +23,13 @@ class AnswerScores(NamedTuple):
     gated_tokens: Tensor  # how many tokens have g v > 0
 
 
-def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, backend: Backend = "auto") -> Tensor:
-    """log softmax(hidden @ weight.T)[targets]: [rows, width], [vocabulary, width], [rows] -> fp32 [rows]."""
+def token_logprobs(
+    hidden: Tensor, weight: Tensor, targets: Tensor, backend: Backend = "auto", cap: float | None = None
+) -> Tensor:
+    """log softmax(hidden @ weight.T)[targets]: [rows, width], [vocabulary, width], [rows] -> fp32 [rows].
+
+    A `cap` first turns each logit z into cap tanh(z / cap).
+    """
     if hidden.ndim != 2 or weight.shape[1:] != hidden.shape[1:] or targets.shape != hidden.shape[:1]:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in (hidden, weight, targets))
         raise ValueError(f"hidden, weight and targets must be [N, H], [V, H] and [N], not {shapes}")
@@ -35,7 +40,7 @@ def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, backend: Bac
     wants_others = torch.is_grad_enabled() and hidden.requires_grad
     arguments = hidden.contiguous(), weight.contiguous(), targets.long().contiguous()
     with launching_on(hidden):
-        return _TokenLogprobs.apply(*arguments, implementation, wants_others)
+        return _TokenLogprobs.apply(*arguments, implementation, wants_others, float(cap) if cap else None)
 
 
 def score_answers(
@@ -48,13 +53,14 @@ def score_answers(
     gate_weights: Tensor,
     threshold: float,
     backend: Backend = "auto",
+    cap: float | None = None,
 ) -> AnswerScores:
     """Sum log-probs over answers. Answer a is the rows `edges[offsets[a]:offsets[a + 1]]`, which others may share."""
     if not edges.shape == role_weights.shape == gate_weights.shape:
         raise ValueError("edges, role_weights and gate_weights must have one shape")
     _assert_within(edges, len(hidden), "every edge must be a row of hidden")
     _assert_within(offsets, len(edges) + 1, "every offset must be a place in edges")
-    logprobs = token_logprobs(hidden, weight, targets, backend)
+    logprobs = token_logprobs(hidden, weight, targets, backend, cap)
     add_up = AnswerSums.apply if uses_triton(backend, hidden) else reference.answer_sums
     log_threshold = math.log(threshold) if threshold > 0 else -math.inf
     with launching_on(hidden):
@@ -73,16 +79,24 @@ class _TokenLogprobs(torch.autograd.Function):
     Both log p and 1 - p follow from the odds without cancellation, so confident tokens keep their gradient:
     d log p / d hidden = (1 - p) (weight[target] - others / rest), where others = sum of exp(logit) weight[token].
     The forward pass gathers `others` while it has the logits, so a frozen head needs no third vocabulary product.
+    Under a cap, each token's row of the weight counts times the cap's slope at its logit.
     """
 
     @staticmethod
     def forward(
-        context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, implementation: Any, wants_others: bool
+        context: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        implementation: Any,
+        wants_others: bool,
+        cap: float | None,
     ) -> Tensor:
         others = torch.zeros_like(hidden, dtype=torch.float32) if wants_others else None
-        target_logits, log_odds, rest = implementation.forward(hidden, weight, targets, others)
+        target_logits, log_odds, rest = implementation.forward(hidden, weight, targets, others, cap)
         logprobs = torch.nn.functional.logsigmoid(-log_odds)
-        context.implementation = implementation
+        context.implementation, context.cap = implementation, cap
+        context.slopes = chunked.slope(target_logits, cap) if cap else None
         context.save_for_backward(hidden, weight, targets, others, rest, log_odds.sigmoid(), target_logits - logprobs)
         return logprobs
 
@@ -95,7 +109,10 @@ class _TokenLogprobs(torch.autograd.Function):
         d_hidden = d_weight = None
         if context.needs_input_grad[0]:
             # rest is 0 only where 1 - p is, and then others is 0 too.
-            d_hidden = implementation.hidden_gradient(weight, targets, others, rest.clamp(min=1e-30), at_target)
+            rest = rest.clamp(min=1e-30)
+            d_hidden = implementation.hidden_gradient(weight, targets, others, rest, at_target, context.slopes)
         if context.needs_input_grad[1]:
-            d_weight = implementation.weight_gradient(hidden, weight, targets, log_sum_exp, upstream, at_target)
-        return d_hidden, d_weight, None, None, None
+            d_weight = implementation.weight_gradient(
+                hidden, weight, targets, log_sum_exp, upstream, at_target, context.cap
+            )
+        return d_hidden, d_weight, None, None, None, None

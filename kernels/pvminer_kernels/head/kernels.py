@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-LOG2_E = tl.constexpr(1.4426950408889634)
+from pvminer_kernels.scalars import LOG2_E, cap_slope, capped
+
 _SIZES = ["row_count", "column_count", "first_column", "tile_count"]
 
 
@@ -56,7 +57,8 @@ def _store_tile(
 @triton.jit(do_not_specialize=_SIZES)
 def exponentials(
     hidden: tl.tensor, weight: tl.tensor, row_count: int, column_count: int, first_column: int, tile_count: int,
-    targets: tl.tensor, target_logits: tl.tensor, scratch: tl.tensor, tile_shifts: tl.tensor, tile_sums: tl.tensor,
+    cap: float, targets: tl.tensor, target_logits: tl.tensor,
+    scratch: tl.tensor, tile_shifts: tl.tensor, tile_sums: tl.tensor,
     QUANTUM: tl.constexpr, LOWEST: tl.constexpr, HEADROOM: tl.constexpr,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -71,12 +73,14 @@ def exponentials(
     target = tl.load(targets + rows, inside, 0).to(tl.int32) - first_column - tile * COLUMNS
     target_logit = tl.load(target_logits + rows, inside, 0.0)
     is_other = (columns != target[:, None]) & (columns < column_count - tile * COLUMNS)
-    logits = tl.where(is_other, logits - target_logit[:, None], float("-inf"))
+    logits = tl.where(is_other, capped(logits, cap) - target_logit[:, None], float("-inf"))
     shift = tl.floor(tl.maximum(tl.max(logits, 1) * LOG2_E, LOWEST) / QUANTUM) * QUANTUM - HEADROOM
     values = tl.exp2(logits * LOG2_E - shift[:, None])
     tl.store(tile_shifts + rows * tile_count + tile, shift, inside)
     tl.store(tile_sums + rows * tile_count + tile, tl.sum(values, 1), inside)
     if scratch is not None:
+        if cap is not None:
+            values *= cap_slope(logits + target_logit[:, None], cap)
         _store_tile(scratch, values, rows, tile, row_count, tile_count, COLUMNS)
 
 
@@ -122,26 +126,31 @@ def merge_tiles(
 @triton.jit(do_not_specialize=_SIZES)
 def logit_gradients(
     hidden: tl.tensor, weight: tl.tensor, row_count: int, column_count: int, first_column: int, tile_count: int,
-    targets: tl.tensor, log_sum_exp: tl.tensor, upstream: tl.tensor, at_target: tl.tensor, scratch: tl.tensor,
+    cap: float, targets: tl.tensor, log_sum_exp: tl.tensor, upstream: tl.tensor, at_target: tl.tensor,
+    scratch: tl.tensor,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Recompute one tile and turn it into the gradient of its logits."""
     logits, rows, tile = _logit_tile(hidden, weight, row_count, column_count, WIDTH, DEPTH, TMA, ROWS, COLUMNS)
     inside = rows < row_count
     target = tl.load(targets + rows, inside, 0).to(tl.int32) - first_column - tile * COLUMNS
+    logits = capped(logits, cap)
     probabilities = tl.exp2((logits - tl.load(log_sum_exp + rows, inside, 0.0)[:, None]) * LOG2_E)
     values = tl.where(
         tl.arange(0, COLUMNS)[None, :] == target[:, None],
         tl.load(at_target + rows, inside, 0.0)[:, None],
         probabilities * -tl.load(upstream + rows, inside, 0.0)[:, None],
     )
+    if cap is not None:
+        values *= cap_slope(logits, cap)
     _store_tile(scratch, values, rows, tile, row_count, tile_count, COLUMNS)
 
 
 @triton.jit
 def target_logits(
-    hidden: tl.tensor, weight: tl.tensor, targets: tl.tensor, result: tl.tensor, WIDTH: tl.constexpr, LINE: tl.constexpr
-) -> None:
+    hidden: tl.tensor, weight: tl.tensor, targets: tl.tensor, result: tl.tensor, cap: float,
+    WIDTH: tl.constexpr, LINE: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     hidden += row * WIDTH
     weight += tl.load(targets + row) * WIDTH
@@ -150,19 +159,20 @@ def target_logits(
         place = start + tl.arange(0, LINE)
         state = tl.load(hidden + place, place < WIDTH, 0.0).to(tl.float32)
         total += state * tl.load(weight + place, place < WIDTH, 0.0).to(tl.float32)
-    tl.store(result + row, tl.sum(total))
+    tl.store(result + row, capped(tl.sum(total), cap))
 
 
 @triton.jit
 def hidden_gradient(
-    weight: tl.tensor, targets: tl.tensor, others: tl.tensor, rests: tl.tensor, at_target: tl.tensor, result: tl.tensor,
-    WIDTH: tl.constexpr, LINE: tl.constexpr,
+    weight: tl.tensor, targets: tl.tensor, others: tl.tensor, rests: tl.tensor, at_target: tl.tensor, slopes: tl.tensor,
+    result: tl.tensor, WIDTH: tl.constexpr, LINE: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     weight += tl.load(targets + row) * WIDTH
     rest, factor = tl.load(rests + row), tl.load(at_target + row)
+    slope = 1.0 if slopes is None else tl.load(slopes + row)
     for start in range(0, WIDTH, LINE):
         place = start + tl.arange(0, LINE)
         mean_other = tl.load(others + row * WIDTH + place, place < WIDTH) / rest
-        gradient = factor * (tl.load(weight + place, place < WIDTH).to(tl.float32) - mean_other)
+        gradient = factor * (slope * tl.load(weight + place, place < WIDTH).to(tl.float32) - mean_other)
         tl.store(result + row * WIDTH + place, gradient.to(result.dtype.element_ty), place < WIDTH)

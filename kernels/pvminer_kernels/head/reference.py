@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 
-def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, cap: float | None = None) -> Tensor:
     logits = (hidden @ weight.T).to(torch.promote_types(hidden.dtype, torch.float32))
+    logits = cap * torch.tanh(logits / cap) if cap else logits
     return logits.log_softmax(-1).gather(1, targets[:, None]).squeeze(1)
 
 

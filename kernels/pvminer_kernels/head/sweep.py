@@ -58,7 +58,9 @@ class _Chunks:
         kernel[grid](hidden, weight, *sizes, *arguments, WIDTH=width, DEPTH=depth, TMA=tma, **tiles.arguments)
 
 
-def forward(hidden: Tensor, weight: Tensor, targets: Tensor, others: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def forward(
+    hidden: Tensor, weight: Tensor, targets: Tensor, others: Tensor | None, cap: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return the targets' logits, the log odds against them, and the `rest` that scales `others`."""
     count, width = hidden.shape
     chunks = _Chunks(hidden, weight)
@@ -68,13 +70,14 @@ def forward(hidden: Tensor, weight: Tensor, targets: Tensor, others: Tensor | No
     tile_shifts, tile_sums = (rest.new_empty(chunks.height, chunks.tile_count) for _ in range(2))
     scratch = None if others is None else chunks.scratch()
 
-    kernels.target_logits[(count,)](hidden, weight, targets, target_logits, width, LINE)
+    kernels.target_logits[(count,)](hidden, weight, targets, target_logits, cap, width, LINE)
     for rows in chunks.rows:
         row_others = None if others is None else others[rows]
         for columns in chunks.columns:
             height, length = rows.stop - rows.start, columns.stop - columns.start
             per_tile = scratch, tile_shifts, tile_sums
-            chunks.launch(kernels.exponentials, rows, columns, targets[rows], target_logits[rows], *per_tile, *shifting)
+            per_row = targets[rows], target_logits[rows]
+            chunks.launch(kernels.exponentials, rows, columns, cap, *per_row, *per_tile, *shifting)
             kernels.merge_tiles[(height,)](
                 *per_tile, shift[rows], rest[rows], row_others, length, chunks.tile_count,
                 width, chunks.tiles.columns, LINE,
@@ -84,21 +87,31 @@ def forward(hidden: Tensor, weight: Tensor, targets: Tensor, others: Tensor | No
     return target_logits, rest.log().add_(shift, alpha=math.log(2)), rest
 
 
-def hidden_gradient(weight: Tensor, targets: Tensor, others: Tensor, rest: Tensor, at_target: Tensor) -> Tensor:
+def hidden_gradient(
+    weight: Tensor, targets: Tensor, others: Tensor, rest: Tensor, at_target: Tensor, slopes: Tensor | None
+) -> Tensor:
     result = torch.empty_like(others, dtype=weight.dtype)
-    kernels.hidden_gradient[(len(others),)](weight, targets, others, rest, at_target, result, weight.shape[1], LINE)
+    kernels.hidden_gradient[(len(others),)](
+        weight, targets, others, rest, at_target, slopes, result, weight.shape[1], LINE
+    )
     return result
 
 
 def weight_gradient(
-    hidden: Tensor, weight: Tensor, targets: Tensor, log_sum_exp: Tensor, upstream: Tensor, at_target: Tensor
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    log_sum_exp: Tensor,
+    upstream: Tensor,
+    at_target: Tensor,
+    cap: float | None,
 ) -> Tensor:
     chunks = _Chunks(hidden, weight)
     scratch, result = chunks.scratch(), torch.empty_like(weight)
 
     def d_logits(rows: slice, columns: slice) -> Tensor:
         per_row = targets[rows], log_sum_exp[rows], upstream[rows], at_target[rows]
-        chunks.launch(kernels.logit_gradients, rows, columns, *per_row, scratch)
+        chunks.launch(kernels.logit_gradients, rows, columns, cap, *per_row, scratch)
         return scratch[: rows.stop - rows.start, : columns.stop - columns.start]
 
     for columns in chunks.columns:

@@ -21,18 +21,20 @@ def paged_attention(
     scale: float | None = None,
     backend: Backend = "auto",
     window: int | None = None,
+    sinks: Tensor | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     """`query` is [tokens, heads, size]. `key` and `value` are [key heads, slots, size], and hold the new tokens too.
 
-    With a `window`, a token sees only so many keys, its own included. There is no gradient.
-    The output of a token that no segment has is undefined.
+    With a `window`, a token sees only so many keys, its own included. `sinks` and `cap` are as in `tree_attention`.
+    There is no gradient. The output of a token that no segment has is undefined.
     """
     (tokens, heads, size), key_heads = query.shape, len(key)
     if key.shape != value.shape or key.shape[2] != size or heads % key_heads or tokens != len(layout.positions):
         raise ValueError(f"query {list(query.shape)}, key {list(key.shape)} and the layout do not match")
     scale = size**-0.5 if scale is None else scale
     if not uses_triton(backend, query):
-        return blocks.paged_attention(query, key, value, layout, scale, window)
+        return blocks.paged_attention(query, key, value, layout, scale, window, sinks, cap)
     query, key, value = map(Tensor.contiguous, (query, key, value))
     tiles = tiles_for("paged_attention", query)
     tables = layout.tables(query.device, heads // key_heads, tiles)
@@ -41,7 +43,7 @@ def paged_attention(
     with launching_on(query):
         for level in range(levels):
             kernels.paged_attention[count, key_heads](
-                query, key, value, output, log_sum_exp, scale, *tables, key.shape[1], level, count,
-                heads, key_heads, size, width, PAGE, window, **tiles.arguments,
+                query, key, value, output, log_sum_exp, scale, cap / scale if cap else None, sinks, *tables,
+                key.shape[1], level, count, heads, key_heads, size, width, PAGE, window, **tiles.arguments,
             )  # fmt: skip
     return output

@@ -28,17 +28,26 @@ def _products_in_bf16(wanted: bool) -> Iterator[None]:
 
 
 def paged_attention(
-    query: Tensor, key: Tensor, value: Tensor, layout: PagedLayout, scale: float, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: PagedLayout,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None,
+    cap: float | None,
 ) -> Tensor:
     window = window if window and window <= layout.positions.max() else None
     key_heads, size = key.shape[::2]
     query = query.unflatten(1, (key_heads, -1)).transpose(0, 1).float()  # [key heads, tokens, group, size]
     output, log_sum_exp = query.new_zeros(query.shape), query.new_full((*query.shape[:3], 1), -torch.inf)
+    if sinks is not None:
+        log_sum_exp[:] = sinks.view(key_heads, 1, -1, 1)
     first_slots = torch.arange(key_heads, device=key.device)[:, None] * key.shape[1]
     for level, blocks in reversed(list(enumerate(layout.blocks(query.device, window)))):
         for block in blocks:
             tokens, slots, mask = block
-            if key.is_cpu and key.dtype == torch.float32 and is_long(*slots.shape) and not window:
+            if key.is_cpu and key.dtype == torch.float32 and is_long(*slots.shape) and not (window or cap):
                 fused.attend(query, key, value, block, scale, output, log_sum_exp)
                 continue
             places = (first_slots + slots.flatten()).flatten()  # a CPU is fastest at gathering whole rows
@@ -55,6 +64,8 @@ def paged_attention(
                     queries = query[:, own]  # [key heads, segments, tokens, group, size]
                     flat = queries.view(len(keys), -1, size)
                     scores = flat.new_empty(*flat.shape[:2], keys.shape[1]).baddbmm_(flat, keys.mT, beta=0, alpha=scale)
+                    if cap:
+                        scores.div_(cap).tanh_().mul_(cap)
                     grid = scores.view(*queries.shape[:4], -1)
                     grid[..., -mask.shape[3] :] += own_mask
                     grid[..., -1:] = log_sum_exp[:, own]

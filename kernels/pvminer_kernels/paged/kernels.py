@@ -7,7 +7,8 @@ softmax goes on from the levels before, whose results are in `output` and `log_s
 import triton
 import triton.language as tl
 
-from pvminer_kernels.attention.kernels import LOG2_E, softmax_step
+from pvminer_kernels.attention.kernels import softmax_step
+from pvminer_kernels.scalars import LOG2_E, capped
 
 
 @triton.jit
@@ -18,6 +19,7 @@ def _within(rows: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tens
 @triton.jit(do_not_specialize=["capacity", "level", "count"])
 def paged_attention(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, log_sum_exp: tl.tensor, scale: float,
+    cap: float, sinks: tl.tensor,
     positions: tl.tensor, tiles: tl.tensor, pages: tl.tensor, capacity: int, level: int, count: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -45,7 +47,8 @@ def paged_attention(
 
     resumed = rows < tl.where(level > 0, stop, 0)
     total = tl.load(output + offsets, _within(resumed, SIZE, WIDTH), 0.0).to(tl.float32)
-    peak = tl.load(log_sum_exp + heads, resumed, -1e30) * LOG2_E
+    unseen = -1e30 if sinks is None else tl.load(sinks + heads % HEADS).to(tl.float32)
+    peak = tl.load(log_sum_exp + heads, resumed, unseen) * LOG2_E
     mass = tl.full((ROWS,), 1.0, tl.float32)
     first_slot = tl.program_id(1).to(tl.int64) * capacity
     in_tile = tl.arange(0, COLUMNS)[:, None] * SIZE + dimensions
@@ -61,7 +64,7 @@ def paged_attention(
                 keys, values = tl.load(key + at + in_tile, held, 0.0), tl.load(value + at + in_tile, held, 0.0)
             else:
                 keys, values = tl.load(key + at + in_tile), tl.load(value + at + in_tile)
-            scores = tl.dot(queries, keys.T, input_precision="ieee")
+            scores = capped(tl.dot(queries, keys.T, input_precision="ieee"), cap)
             if masked:
                 scores = tl.where(columns[None, :] <= tl.minimum(last_seen, seen - 1)[:, None], scores, float("-inf"))
             if masked and WINDOW is not None:

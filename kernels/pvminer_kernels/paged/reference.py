@@ -3,12 +3,20 @@
 import torch
 from torch import Tensor
 
+from pvminer_kernels.attention.reference import softmax_weights
 from pvminer_kernels.paged.layout import PagedLayout
 from pvminer_kernels.sizes import PAGE
 
 
 def paged_attention(
-    query: Tensor, key: Tensor, value: Tensor, layout: PagedLayout, scale: float, window: int | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: PagedLayout,
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     visible = torch.zeros(len(query), key.shape[1], dtype=torch.bool)
     for first, stop, start, length, pages in (segment for level in layout.levels for segment in level):
@@ -17,5 +25,6 @@ def paged_attention(
         behind = torch.from_numpy(layout.positions[first:stop, None]) - (start + places)
         visible[first:stop, slots] = (behind >= 0) & (behind < (window or torch.inf))
     key, value = (tensor.repeat_interleave(query.shape[1] // len(key), dim=0) for tensor in (key, value))
-    scores = (query.transpose(0, 1) @ key.mT * scale).masked_fill(~visible.to(query.device), -torch.inf)
-    return (scores.softmax(-1) @ value).transpose(0, 1)
+    mask = torch.where(visible, 0.0, -torch.inf).to(query)
+    weights = softmax_weights(query.transpose(0, 1) @ key.mT * scale, mask, sinks, cap)
+    return (weights.to(value.dtype) @ value).transpose(0, 1)
