@@ -97,6 +97,11 @@ def _rewards(model: str, seconds: tuple[float, float], repeats: tuple[int, int],
     ]
 
 
+def _family(model: str, seconds: float, workload: str, one_pair: str, repeats: int) -> Case:
+    arguments = {"model": model, "workload": workload, "one_pair": one_pair, "repeats": repeats}
+    return Case(f"family/{model}", ".families:family", seconds, arguments, packages=("trl",))
+
+
 def _settings(messages: int) -> list[tuple[str, int]]:
     """Many messages under the instruction, the same without one, and a single message under it."""
     return [("pv-miner", messages), ("short", messages), ("pv-miner", 1)]
@@ -170,6 +175,10 @@ def cpu_cases() -> list[Case]:
         replace(_peer("trl", model, 240, MAIN_WORKLOADS[1:]), name=f"trl/{model}/no-instruction"),
         *_predictions(model, predicting, runs=_settings(64), limits=(1, 45, 150)),
         *_rewards(model, (250, 1000), (4, 1)),
+        *(
+            _family(f"{name}-slice", 400, "pv-miner", "one-pair", 2)
+            for name in ("medgemma-4b", "phi-4-mini", "qwen3.5-2b")
+        ),
         _ours("ablation", 30, model, [("pv-miner", "dpo")], 2),
         Case("loop", ".loop:loop", 60, {"model": "narrow", "workload": "tiny-chat"}),
         Case("sharing", ".sharing:sharing", 900, sharing, lacking=_lacking_release()),

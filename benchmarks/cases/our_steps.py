@@ -102,7 +102,7 @@ def open_trainer(
         },
     }
     config, model_config = Config.model_validate(merge(values, variant.config)), models.transformers_config(shape)
-    kernels = replace(_probed_kernels(replace(shape, layers=1), precision), **variant.kernels)
+    kernels = replace(_probed_kernels(replace(shape, layers=len(shape.pattern)), precision), **variant.kernels)
     setup = Setup.resolve(config, model_config, kernels=kernels, nf4=bool(config.quantize))
     model = models.seed_weights(random_model(model_config, setup), partial(zero.GatheredParameters, modifier_rank=0))
     model = models.in_nf4(model) if config.quantize else model
@@ -171,15 +171,12 @@ def _measure_steps(recorder: Recorder, model: str, shape: ModelShape, workload: 
                 row.values["reference_pairs_per_second"] = DATA_STEPS * pairs / seconds
 
 
-def _first_step(recorder: Recorder, model: str, shape: ModelShape, workload: str) -> None:
+def first_step(precision: str, shape: ModelShape, workload: str) -> dict[str, float]:
     """Plain DPO on the peers' first step, to show that both sides compute the same thing."""
-    with (
-        recorder.measuring("first_step", side="ours", model=model, layers=shape.layers, workload=workload) as row,
-        open_trainer(recorder.precision, shape, workload, VARIANTS["dpo"], steps=1, data_steps=1) as trainer,
-    ):
+    with open_trainer(precision, shape, workload, VARIANTS["dpo"], steps=1, data_steps=1) as trainer:
         trainer.score_reference()
         [figures] = map(trainer.step, trainer.steps())
-        row.values = {key: figures[key] for key in ("logps/chosen", "logps/rejected", "grad_norm")}
+    return {key: figures[key] for key in ("logps/chosen", "logps/rejected", "grad_norm")}
 
 
 def our_steps(
@@ -194,7 +191,9 @@ def our_steps(
     with ranks.process_group():
         for shape in [model_shape(model, layers) for layers in depths]:
             for workload in compared:
-                _first_step(recorder, model, shape, workload)
+                named = {"side": "ours", "model": model, "layers": shape.layers, "workload": workload}
+                with recorder.measuring("first_step", **named) as row:
+                    row.values = first_step(recorder.precision, shape, workload)
             for workload, variant in runs:
                 _measure_steps(recorder, model, shape, workload, variant, repeats)
 

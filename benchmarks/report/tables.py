@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from benchmarks.cases.setups import MODELS
 from benchmarks.report.comparison import Comparison, beside, comparisons, pairs_per_second, step_rows, utilisation
+from benchmarks.report.families import family_steps
 from benchmarks.report.lines import Line, Rows, finished, job_of, spread_of
 from benchmarks.report.prediction import against_peers, our_prediction, whole_runs
 from benchmarks.report.reward import reward_steps
@@ -245,6 +246,7 @@ _TABLES: list[tuple[str, Callable[[Rows], Iterator[Line]], str]] = [
         "setting. FLOPs is the peer's useful work over ours. Differences are relative, in the first step's log-probs "
         "and gradient norm. The peer's setting is its pairs a micro-batch and its attention kernel.",
     ),
+    ("Other families", family_steps, "Our steps are whole. TRL's have one pair, on which the two are also compared."),
     (
         "Our steps",
         _our_steps,

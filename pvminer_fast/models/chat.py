@@ -80,7 +80,7 @@ class ChatTemplate:
         (whole,) = self.render([[QUESTION, turn]], finished=True)
         # R1's and Gemma 4's templates leave the think block out of a finished turn, and some the last white space.
         prompt = self._prompt[self._prompt.rfind(QUESTION["content"]) :]
-        before_thinking = (prompt.partition(mark)[0] for mark in (THINK_START, chat_pins.THOUGHT_CHANNEL))
+        before_thinking = (prompt.partition(mark)[0] for mark in (THINK_START, chat_pins.THOUGHT_START))
         for start in (prompt, *before_thinking, prompt.rstrip()):
             if start in whole:
                 return whole.partition(start)[2]
@@ -112,8 +112,11 @@ class ChatTemplate:
             raise TemplateRefusal(
                 f"The model's chat template leaves out the reasoning before `{THINK_END}`. Remove it."
             )
-        if THINK_END in text and THINK_END in self._prompt:
-            raise TemplateRefusal("This answer has reasoning, but those of `data.train` have none. Remove it.")
+        if any(end in text and end in self._prompt for end in (THINK_END, chat_pins.THOUGHT_END)):
+            raise TemplateRefusal(
+                "This answer has reasoning, but those of `data.train` have none, or the model's chat template closes "
+                "its think block in every prompt. Remove it."
+            )
         return text
 
     def _find_end_of_turn(self) -> int:

@@ -14,7 +14,7 @@ _FIXED_CLOCK = (
 )
 _NO_THINKING = "{%- set enable_thinking = false %}"
 _FINAL_CHANNEL = "<|channel|>final<|message|>"  # gpt-oss answers at once after it
-THOUGHT_CHANNEL = "<|channel>thought"  # Gemma 4's think block
+THOUGHT_START, THOUGHT_END = "<|channel>thought", "<channel|>"  # Gemma 4's think block
 _CLOSING = "{#- An empty think block, as in training. #}"
 
 

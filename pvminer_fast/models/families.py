@@ -17,6 +17,7 @@ class Experts(NamedTuple):
     active: str = "num_experts_per_tok"
     width: str = "moe_intermediate_size"
     biases: bool = False
+    kept: int = 3  # how many values of that width backward keeps
     vectors: tuple[int, int] = (0, 0)  # further weights beside the router, as long as the hidden state and the total
 
 
@@ -130,7 +131,7 @@ FAMILIES = {
     "gpt_oss": Family(
         mlp_in=(),
         mlp_out=(),
-        experts=Experts(width="intermediate_size", biases=True),
+        experts=Experts(width="intermediate_size", biases=True, kept=6),
         sinks=True,
         plain_rope=False,
         defaults=_sizes(36, 2880, 2880, 64, 8, 64, 201_088)

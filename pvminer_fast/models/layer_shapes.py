@@ -74,7 +74,7 @@ def layer_shapes(shape: "ModelShape") -> Iterator[LayerShape]:
             layer.project(family.mlp_out, layer.mlp, [shape.hidden])
         if family.experts and own.get("enable_moe_block", True):
             _add_experts(layer, family, shape.hidden, own)
-        if width := own.get("hidden_size_per_layer_input"):  # its share of the per-layer embedding's gate
+        if width := shape.layer_input:  # its share of the per-layer embedding's gate
             layer.multiplied += 3 * shape.hidden * width
             layer.others += 2 * shape.hidden * width + shape.hidden
             layer.other_width += 2 * shape.hidden + 4 * width
@@ -117,4 +117,4 @@ def _add_experts(layer: LayerShape, family: Family, hidden: int, own: Mapping[st
     layer.experts = count * (3 * hidden * width + family.experts.biases * (2 * width + hidden))
     layer.multiplied += hidden * (count + 3 * (active * width + common))
     layer.others += hidden * (count + of_hidden + 3 * common) + count * (of_count + family.experts.biases)
-    layer.other_width += active * (hidden + 3 * width) + 3 * common + count
+    layer.other_width += active * (hidden + family.experts.kept * width) + 3 * common + count

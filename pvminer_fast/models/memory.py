@@ -43,7 +43,7 @@ def recurrence_bytes(shape: ModelShape) -> float:
     """What a token takes in fp32 while one layer's gated delta rule and its backward run."""
     if not (sizes := next((layer.recurrence for layer in shape.stack if layer.recurrence), None)):
         return 0
-    return 4 * sizes.heads * (12 * (sizes.key_size + sizes.value_size) + sizes.key_size * sizes.value_size / 8)
+    return 4 * sizes.heads * (6 * (sizes.key_size + sizes.value_size) + sizes.key_size * sizes.value_size / 32)
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class MemoryModel:
     def kept(self, batch: Batch, recomputed: int) -> float:
         """What a forward pass leaves for backward."""
         shape, width, tokens = self.shape, self.width, batch.tokens
-        kept = tokens * (recomputed + 2) * shape.hidden * width
+        kept = tokens * ((recomputed + 2) * shape.hidden + 3 * shape.layers * shape.layer_input) * width
         if recomputed < shape.layers:
             kept += tokens * (shape.layers - recomputed - 1) * self.layer_activations(batch.copies)
             kept += self._in_last_layer(batch)
@@ -155,14 +155,18 @@ class MemoryModel:
         The `recomputed` layers keep only their input.
         """
         shape, width, tokens, rows = self.shape, self.width, batch.tokens, batch.rows
-        layer, passing = self.layer_activations(batch.copies), 2 * (shape.mlp + shape.hidden) * width
+        layer, passing = self.layer_activations(batch.copies), 2 * (shape.widest_mlp + shape.hidden) * width
         if recomputed == shape.layers:
             # Its input is among those kept, and the last norm has let go of two more.
-            in_layer = tokens * (passing + layer - 3 * shape.hidden * width)
+            in_layer = tokens * (
+                passing + layer + (2 * (shape.widest_mlp - shape.mlp_width) - 3 * shape.hidden) * width
+            )
         else:  # the last layer's backward, or that of the one before it, when the last has let go
             earlier = tokens * passing - self._in_last_layer(batch) if shape.layers > 1 else 0
             in_layer = max((tokens - batch.unread) * passing, earlier)
         in_layer += tokens * recurrence_bytes(shape)
+        if not self.fused and (shape.family.sinks or shape.family.attention_cap):  # a run's scores, in fp32
+            in_layer += 4 * 4 * tokens * shape.heads * sizes.ATTENTION_RUN
         if self.lora_rank and not self.fused:  # the activation's temporaries, for one run of rows
             in_layer += 3 * min(tokens * shape.mlp, sizes.CPU_RUN) * width
         logits = min(rows * shape.vocabulary, HEAD_SCRATCH / width if self.fused else sizes.SCRATCH_LOGITS)

@@ -137,6 +137,15 @@ class ModelShape:
         return self.mean(lambda layer: layer.mlp)
 
     @cached_property
+    def widest_mlp(self) -> int:
+        return max(layer.mlp for layer in self.stack)
+
+    @cached_property
+    def layer_input(self) -> int:
+        """The width of the embedding that each layer has of its own."""
+        return self.own.get("hidden_size_per_layer_input") or 0
+
+    @cached_property
     def other_width(self) -> float:
         return self.mean(lambda layer: layer.other_width)
 
@@ -164,7 +173,7 @@ class ModelShape:
 
     @cached_property
     def parameters(self) -> int:
-        width, rows = (self.own.get(f"{key}_size_per_layer_input") or 0 for key in ("hidden", "vocab"))
+        width, rows = self.layer_input, self.own.get("vocab_size_per_layer_input", 0)
         embeddings = (1 if self.tied else 2) * self.head_parameters + width * (self.layers * (rows + self.hidden) + 1)
         projections = sum(inputs * outputs for inputs, outputs in self.projections.values())
         return projections + sum(layer.experts + layer.others for layer in self.stack) + embeddings + self.hidden

@@ -20,11 +20,12 @@ class Workload:
     examples: int  # in one rank's step
     triples: bool = True
     answer: int = 0
+    negatives: int = 3  # of an example with `triples`
     variation: float = 0.4  # the standard deviation of a length's logarithm
 
     @property
     def pairs_per_example(self) -> int:
-        return 3 if self.triples else 1
+        return self.negatives if self.triples else 1
 
     @property
     def pairs(self) -> int:
@@ -93,7 +94,9 @@ class _Writer:
         confusion = [*gold[:changed], (code, (sub_code + 1) % _SUB_CODES, span), *gold[changed + 1 :]]
         missing = gold[:dropped] + gold[dropped + 1 :]
         extra = [*gold[:added], self._triple(), *gold[added:]]
-        answers = [self._serialise(triples) for triples in (gold, confusion, missing, extra)]
+        answers = [
+            self._serialise(triples) for triples in (gold, confusion, missing, extra)[: 1 + self.workload.negatives]
+        ]
         codes = frozenset(str(code) for code, _, _ in gold)
         return TokenizedExample(str(index), self.instruction, message, tuple(answers), codes)
 

@@ -24,7 +24,8 @@ from tests.support.tiny import TRL, save_tiny_model, tokenizer_with
 
 MISTRAL = Path(find_spec("mistral_common").origin).with_name("data")
 OURS = r"(llama3|mistral|qwen2|qwen3(?!_\d)|smollm2|tinyllama|deepseek_r1_distill|minicpm5)(?!.*(_vl|_training))"
-OURS += r"|(gemma3|olmo3_instruct|olmo3_think|phi3_5|phi4|phi4_mini|smollm3)$"
+OURS += r"|(gemma|gemma3|olmo3_instruct|olmo3_think|phi3_5|phi4|phi4_mini|smollm3|qwen3_5_think)$"
+WITH_CHANNELS = ["gemma4", "gemma4_v2", "gemma4_v10", "gptoss", "qwen3_5_nothink"]  # or with no room to think
 TEMPLATES = sorted(path.stem for path in TRL.glob("*.jinja") if re.match(OURS, path.stem))
 EMPTY_BLOCK = "<think>\n\n</think>\n\n"
 GOLD = answer([COST])
@@ -90,7 +91,7 @@ def test_the_templates_are_there():
     assert {"llama3_1", "qwen3_thinking_2507", "deepseek_r1_distill", "tinyllama", "mistral_nemo"} < set(TEMPLATES)
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", TEMPLATES + WITH_CHANNELS)
 def test_prompt_and_answer_are_the_templates_own_conversation(model, trained, name):
     prompt, answers = [user("Hi"), said("Hello"), user()], [GOLD, " No. \n"]
     chat, [example] = trained(model(name), [{"prompt": prompt, "chosen": answers[0], "rejected": answers[1]}])
@@ -98,18 +99,20 @@ def test_prompt_and_answer_are_the_templates_own_conversation(model, trained, na
     wanted = [rendering(model(name), [*prompt, said(one)], **options) for one in answers]
     if name in ("deepseek_r1_distill", "olmo3_think"):  # they never write the block that their prompt opens
         wanted = [re.sub(r"(?s)(.*(Assistant.>|assistant\n))", rf"\1{EMPTY_BLOCK}", one) for one in wanted]
+    if name == "gemma4_v10":  # its prompt has an empty block that its finished turns lack
+        wanted = [re.sub(r"(?s)(.*model\n)", r"\1<|channel>thought\n<channel|>", one) for one in wanted]
     if name in ("phi3_5", "phi4_mini"):  # after the turn's end, they also end the text
         wanted = [one.removesuffix("</s>").removesuffix("\n") for one in wanted]
     assert texts(chat, example) == wanted
     ids, roles = example.answers[0]
     assert chat.tokenizer.decode(ids[roles == Role.SPAN]) == COST[2]
-    assert "think>" not in chat.tokenizer.decode(ids)
+    assert not re.search("think>|channel", chat.tokenizer.decode(ids))
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", TEMPLATES + WITH_CHANNELS)
 def test_training_prediction_and_the_export_have_one_prompt_with_no_open_block(model, trained, tmp_path, name):
     row = {"text": "I cannot pay", "annotations": json.loads(GOLD)["results"]}
-    system = [] if name == "mistral_v3" else [{"role": "system", "content": "Be brief."}]  # it refuses one
+    system = [] if name in ("mistral_v3", "gemma") else [{"role": "system", "content": "Be brief."}]  # they refuse one
     chat, [example] = trained(
         model(name), [row], "data.template='{{ text }}'", *["data.system=Be brief."] * len(system)
     )
@@ -166,6 +169,9 @@ def test_an_answer_with_reasoning_has_one_block_and_the_saved_template_leaves_ro
     ("llama3_1", {"chosen": [calls("a") | {"content": "I will."}]}, "`content` of this assistant turn"),
     ("tinyllama", {"prompt": [user(), {"role": "tool", "content": "Sent."}]}, "`content` of this tool turn"),
     ("deepseek_r1_distill_v2", {"chosen": "<think>Costs.</think>Yes."}, "leaves out the reasoning"),
+    ("gemma4_v10", {"chosen": [said("Yes.", reasoning_content="Costs.")]}, "closes its think block"),
+    ("gptoss", {"chosen": [said("Yes.", reasoning_content="Costs.")]}, "`reasoning_content` of this assistant turn"),
+    ("gemma4", {"chosen": [calls("a")], "tools": TOOLS}, "does not end this kind of answer"),
     ("qwen3", {"chosen": answer([("A", "b", "c </think> d")])}, "cuts the answer"),
     ("qwen2_5", {"prompt": f"<|im_start|>user\n{MARKER}"}, re.escape("`<|im_start|>`")),
     ("qwen2_5", {"chosen": f"{MARKER}<|im_end|>"}, re.escape("`<|im_end|>`")),

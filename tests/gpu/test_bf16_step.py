@@ -1,4 +1,4 @@
-"""A whole bf16 step at Qwen2.5-1.5B's widths, against separate sequences in fp32 and in PyTorch's own bf16."""
+"""A whole bf16 step at real widths, against separate sequences in fp32 and in PyTorch's own bf16."""
 
 import copy
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig
 
 from pvminer_fast.config import Config
-from pvminer_fast.models.named import MODELS
+from pvminer_fast.models.named import NAMED_MODELS
 from pvminer_fast.planning.workloads import WORKLOADS, make_examples
 from pvminer_fast.training.job_setup import Setup
 from pvminer_fast.training.model import random_model
@@ -16,16 +16,20 @@ from pvminer_fast.training.trainer import Trainer
 from tests.support import lockstep
 from tests.support.plain import Plain, with_lora
 
+SMALL = "qwen2.5-1.5b"
 
-@pytest.mark.parametrize(("lora", "training"), [
-    ({}, {}), ({}, {"shard_weights": True, "recompute": True}), ({}, {"offload": "all"}), (None, {}),
+
+@pytest.mark.parametrize(("name", "lora", "training"), [
+    (SMALL, {}, {}), (SMALL, {}, {"shard_weights": True, "recompute": True}), (SMALL, {}, {"offload": "all"}),
+    (SMALL, None, {}), ("medgemma-4b", {}, {}), ("phi-4-mini", {}, {}), ("qwen3.5-9b", {}, {}), ("gemma-4-31b", {}, {}),
 ], ids=str)  # fmt: skip
-def test_gradient_error_is_at_most_three_times_pytorchs(gpu, one_rank, lora, training, record_property):
-    shape = replace(MODELS["qwen2.5-1.5b"], layers=2, vocabulary=20_011)
+def test_gradient_error_is_at_most_three_times_pytorchs(gpu, one_rank, name, lora, training, record_property):
+    whole = NAMED_MODELS[name]
+    shape = replace(whole, layers=2, vocabulary=20_011, pattern=whole.pattern[-2:], wrapped_in=None)
     examples = make_examples(WORKLOADS["pv-miner"], shape.vocabulary, 3)
     settings = {"max_steps": 1, "max_grad_norm": 0, "precision": "bf16"} | training
     config = Config(model="random", output_dir="unused", data={"train": "unused"}, lora=lora, training=settings)
-    model_config = AutoConfig.for_model(**shape.to_config())
+    model_config = AutoConfig.for_model(**shape.to_config(), pad_token_id=None)
     setup = Setup.resolve(config, model_config)
     model = random_model(model_config, replace(setup, memory_model=replace(setup.memory_model, shard_weights=False)))
     copies = {dtype: copy.deepcopy(model) for dtype in (torch.float32, torch.bfloat16)}
@@ -36,7 +40,7 @@ def test_gradient_error_is_at_most_three_times_pytorchs(gpu, one_rank, lora, tra
 
     gradients = {}
     for dtype, other in copies.items():
-        other = with_lora(other, 16, 32) if setup.adapter else other
+        other = with_lora(other, 16, 32, "all-linear") if setup.adapter else other
         plain = Plain(other, examples, config.objective)
         lockstep.copy_weights(trainer, plain)
         plain.frozen.load_state_dict(other.state_dict())

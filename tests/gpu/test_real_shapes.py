@@ -1,4 +1,4 @@
-"""Each kernel at the four models' shapes. A probe passes when its error against fp32 is at most three times that of
+"""Each kernel at real models' shapes. A probe passes when its error against fp32 is at most three times that of
 plain PyTorch in the same precision."""
 
 import pytest
@@ -6,17 +6,20 @@ import torch
 
 from pvminer_fast.models import liger
 from pvminer_fast.models.kernel_choice import flash_attn_check
-from pvminer_fast.models.named import MODELS
+from pvminer_fast.models.named import NAMED_MODELS
 from pvminer_kernels import TreeLayout, lora_mlp, token_logprobs, tree_attention
 from pvminer_kernels.attention.trunk import FLASH_ATTN
 from pvminer_kernels.probe import Probe, branching_tree
 
-CASES = [(name, torch.bfloat16) for name in MODELS] + [("qwen2.5-1.5b", torch.float16), ("qwen2.5-1.5b", torch.float32)]
+CASES = [(name, torch.bfloat16) for name in NAMED_MODELS] + [
+    ("qwen2.5-1.5b", torch.float16),
+    ("qwen2.5-1.5b", torch.float32),
+]
 
 
 @pytest.fixture(params=CASES, ids=lambda case: f"{case[0]}-{case[1]}")
 def case(request, device):
-    return Probe(device, request.param[1]), MODELS[request.param[0]]
+    return Probe(device, request.param[1]), NAMED_MODELS[request.param[0]]
 
 
 def check(outcome, record_property):
@@ -27,21 +30,29 @@ def check(outcome, record_property):
 @pytest.mark.parametrize("trainable", [False, True])
 def test_head(case, trainable, record_property):
     probe, shape = case
-    check(probe.head(shape.hidden, trainable, 1201, shape.vocabulary), record_property)
+    check(probe.head(shape.hidden, trainable, 1201, shape.vocabulary, shape.logit_cap), record_property)
 
 
 @pytest.mark.parametrize("trunk", [0, 2300])
 def test_attention(case, trunk, record_property):
     probe, shape = case
-    heads, tree = (shape.heads, shape.kv_heads, shape.head_size), branching_tree(trunk, [410, 37, 1, 250])
-    check(probe.attention(*heads, tree), record_property)
-    if flash_attn_check(probe, shape):
-        check(probe.attention(*heads, tree, FLASH_ATTN), record_property)
+    tree, sinks = branching_tree(trunk, [410, 37, 1, 250]), shape.family.sinks
+    for *heads, window in {layer.attention for layer in shape.stack} - {None}:
+        check(probe.attention(*heads, tree, window=window, sinks=sinks), record_property)
+        check(probe.paged_attention(*heads, window and 100, sinks), record_property)
+        if flash_attn_check(probe, shape):
+            check(probe.attention(*heads, tree, FLASH_ATTN), record_property)
+
+
+def test_a_soft_cap_on_attention(device, record_property):
+    probe = Probe(device, torch.bfloat16)
+    check(probe.attention(16, 8, 256, branching_tree(2300, [410, 37]), cap=2), record_property)
+    check(probe.paged_attention(16, 8, 256, cap=2), record_property)
 
 
 def test_layers(case, record_property):
     probe, shape = case
-    check(probe.mlp(shape.mlp, 16, shape.hidden, 1301), record_property)
+    check(probe.mlp(shape.mlp, 16, shape.hidden, 1301, shape.family.activation), record_property)
     for run in liger.checks(probe, shape, trainable=True).values():
         check(run(), record_property)
 

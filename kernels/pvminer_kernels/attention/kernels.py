@@ -41,7 +41,7 @@ def store_tile(tensor: tl.tensor, values: tl.tensor, start: int, count: int, HEA
 @triton.jit
 def _key_tile(
     queries: tl.tensor, rows: tl.tensor, key: tl.tensor, value: tl.tensor, seen_from: tl.tensor, seen_to: tl.tensor,
-    own_depths: tl.tensor, horizons: tl.tensor, start: int, size: int, cap: float,
+    own_depths: tl.tensor, horizons: tl.tensor, start: int, size: int, cap: tl.constexpr,
     KEY_HEADS: tl.constexpr, COLUMNS: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The unscaled scores of the queries against one tile of keys, and that tile's keys and values."""
@@ -84,7 +84,7 @@ def query_tile(
 @triton.jit(do_not_specialize=_SIZES)
 def attention(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, log_sum_exp: tl.tensor, scale: float,
-    cap: float, sinks: tl.tensor,
+    cap: tl.constexpr, sinks: tl.tensor,
     visits: tl.tensor, seen_from: tl.tensor, seen_to: tl.tensor, depths: tl.tensor, horizons: tl.tensor,
     count: int, size: int, first: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -119,7 +119,7 @@ def attention(
 @triton.jit(do_not_specialize=_SIZES)
 def attention_queries(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, upstream: tl.tensor, log_sum_exp: tl.tensor, deltas: tl.tensor,
-    scale: float, cap: float, output: tl.tensor, d_query: tl.tensor,
+    scale: float, cap: tl.constexpr, output: tl.tensor, d_query: tl.tensor,
     visits: tl.tensor, seen_from: tl.tensor, seen_to: tl.tensor, depths: tl.tensor, horizons: tl.tensor,
     count: int, size: int, first: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -158,7 +158,7 @@ def attention_queries(
 @triton.jit(do_not_specialize=_SIZES)
 def attention_keys(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, upstream: tl.tensor, log_sum_exp: tl.tensor, deltas: tl.tensor,
-    scale: float, cap: float, d_key: tl.tensor, d_value: tl.tensor,
+    scale: float, cap: tl.constexpr, d_key: tl.tensor, d_value: tl.tensor,
     seen_from: tl.tensor, seen_to: tl.tensor, depths: tl.tensor, horizons: tl.tensor,
     count: int, size: int, first: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,

@@ -57,7 +57,7 @@ def _store_tile(
 @triton.jit(do_not_specialize=_SIZES)
 def exponentials(
     hidden: tl.tensor, weight: tl.tensor, row_count: int, column_count: int, first_column: int, tile_count: int,
-    cap: float, targets: tl.tensor, target_logits: tl.tensor,
+    cap: tl.constexpr, targets: tl.tensor, target_logits: tl.tensor,
     scratch: tl.tensor, tile_shifts: tl.tensor, tile_sums: tl.tensor,
     QUANTUM: tl.constexpr, LOWEST: tl.constexpr, HEADROOM: tl.constexpr,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -126,7 +126,7 @@ def merge_tiles(
 @triton.jit(do_not_specialize=_SIZES)
 def logit_gradients(
     hidden: tl.tensor, weight: tl.tensor, row_count: int, column_count: int, first_column: int, tile_count: int,
-    cap: float, targets: tl.tensor, log_sum_exp: tl.tensor, upstream: tl.tensor, at_target: tl.tensor,
+    cap: tl.constexpr, targets: tl.tensor, log_sum_exp: tl.tensor, upstream: tl.tensor, at_target: tl.tensor,
     scratch: tl.tensor,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -148,7 +148,7 @@ def logit_gradients(
 
 @triton.jit
 def target_logits(
-    hidden: tl.tensor, weight: tl.tensor, targets: tl.tensor, result: tl.tensor, cap: float,
+    hidden: tl.tensor, weight: tl.tensor, targets: tl.tensor, result: tl.tensor, cap: tl.constexpr,
     WIDTH: tl.constexpr, LINE: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)

@@ -19,7 +19,7 @@ def _within(rows: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tens
 @triton.jit(do_not_specialize=["capacity", "level", "count"])
 def paged_attention(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, log_sum_exp: tl.tensor, scale: float,
-    cap: float, sinks: tl.tensor,
+    cap: tl.constexpr, sinks: tl.tensor,
     positions: tl.tensor, tiles: tl.tensor, pages: tl.tensor, capacity: int, level: int, count: int,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
