@@ -163,6 +163,12 @@ def test_an_answer_with_reasoning_has_one_block_and_the_saved_template_leaves_ro
     assert example.prompt.tolist() == saved and "</think>" not in chat.tokenizer.decode(saved)
 
 
+def test_gpt_oss_reasons_in_its_own_channel(model, trained):
+    row = {"prompt": [user()], "chosen": [said("Yes.", thinking="Costs.")], "rejected": [said("No.")]}
+    chat, [example] = trained(model("gptoss"), [row])
+    assert texts(chat, example) == [rendering(model("gptoss"), [user(), *row[side]]) for side in ("chosen", "rejected")]
+
+
 @pytest.mark.parametrize(("name", "change", "cause"), [
     ("qwen2_5", {"prompt": [user() | {"name": "Ann"}]}, "`name` of this user turn"),
     ("qwen2_5", {"chosen": [said("Yes.", weight=2)]}, "`weight` of this assistant turn"),
@@ -170,7 +176,6 @@ def test_an_answer_with_reasoning_has_one_block_and_the_saved_template_leaves_ro
     ("tinyllama", {"prompt": [user(), {"role": "tool", "content": "Sent."}]}, "`content` of this tool turn"),
     ("deepseek_r1_distill_v2", {"chosen": "<think>Costs.</think>Yes."}, "leaves out the reasoning"),
     ("gemma4_v10", {"chosen": [said("Yes.", reasoning_content="Costs.")]}, "closes its think block"),
-    ("gptoss", {"chosen": [said("Yes.", reasoning_content="Costs.")]}, "`reasoning_content` of this assistant turn"),
     ("gemma4", {"chosen": [calls("a")], "tools": TOOLS}, "does not end this kind of answer"),
     ("qwen3", {"chosen": answer([("A", "b", "c </think> d")])}, "cuts the answer"),
     ("qwen2_5", {"prompt": f"<|im_start|>user\n{MARKER}"}, re.escape("`<|im_start|>`")),

@@ -76,6 +76,14 @@ def test_through_the_triton_kernels(one_rank, folder):
     assert_exact(lockstep.compare(SHORT | {"model": str(folder), "instructions": [""], "training": training}))
 
 
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5"])
+def test_micro_batches_that_share_borrowed_keys_or_a_recurrence(one_rank, folder):
+    training = SHORT["training"] | {"tokens_per_micro_batch": 1, "share_instruction": True}
+    result = lockstep.compare({"model": str(folder), "training": training})
+    assert_exact(result)
+    assert result["micro_batches"] == 2 and result["tokens"] < 1.1
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_answer_logprobs_with_all_weights(folder):
     assert_same_logprobs(load_whole(folder))

@@ -12,12 +12,14 @@ from pvminer_fast.config import PredictConfig, load_config
 from pvminer_fast.errors import UserError
 from pvminer_fast.inference.local import LocalModel
 from pvminer_fast.models.source import ModelSource
+from pvminer_fast.models.support import check_supported
 from pvminer_fast.models.weights import load_base
 from pvminer_fast.training import train
 from pvminer_fast.training.export import export
 from tests.models.test_families import PROMPTER, assert_exact, logits
 from tests.support import lockstep, pairs
 from tests.support.decoding import generate
+from tests.support.families import save_family
 from tests.support.jobs import tiny_job
 from tests.support.plain import in_nf4, with_lora
 from tests.support.tiny import load_whole, save_tiny_model
@@ -41,6 +43,13 @@ def bases(tmp_path_factory):
 def test_gradients_are_those_of_peft_on_bitsandbytes(one_rank, bases, base, training):
     settings = {"model": str(bases[base]), "quantize": "nf4", "training": training | {"max_steps": 2}}
     assert_exact(lockstep.compare(settings))
+
+
+def test_experts_are_refused(tmp_path_factory):
+    with pytest.raises(UserError, match="cannot keep experts in NF4"):
+        check_supported(
+            ModelSource.resolve(str(save_family(tmp_path_factory.getbasetemp(), "qwen3_moe")), quantize="nf4")
+        )
 
 
 def test_an_adapter_from_elsewhere_on_a_quantised_checkpoint_continues(one_rank, bases, tmp_path):
