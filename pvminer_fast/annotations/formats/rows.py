@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from enum import Enum
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,13 @@ class Lost:
     """A cell whose value a spreadsheet did not keep. It is an error only in a column that is read."""
 
     problem: str
+
+
+class Unlabelled(Enum):
+    """Stands for a message's annotations in an annotation tool's export."""
+
+    SKIPPED = "skipped"  # the tool says that it was skipped, rejected or never done
+    UNCODED = "uncoded"  # it has no label, and the tool does not say whether anyone read it
 
 
 @dataclass(frozen=True, slots=True)
