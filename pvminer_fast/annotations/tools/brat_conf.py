@@ -25,8 +25,8 @@ def read_codes(path: Path) -> Codes:
         elif macro := re.fullmatch(r"(<[\w-]+>)\s*=\s*(.*)", line.strip()):
             macros[macro[1]] = macro[2]
         elif section in _SECTIONS:
-            indent = len(line) - len(line.lstrip())
-            parents = [*(parent for parent in parents if parent[0] < indent), (indent, words[0].lstrip("!"))]
+            indent, name = len(line) - len(line.lstrip()), words[0].lstrip("!").partition("|")[0]
+            parents = [*(parent for parent in parents if parent[0] < indent), (indent, name)]
             types.append((tuple(name for _, name in parents), _SECTIONS[section]))
         elif section == "attributes":
             arguments = dict(re.findall(r"\b(Arg|Value):\s*([^\s,]+)", line))

@@ -68,7 +68,8 @@ def read(path: Path, records: Records, text_key: str | None) -> Export:
 
 
 def _is_min(record: dict[str, Any]) -> bool:
-    return record.keys() >= {"annotation_id", "annotator", "lead_time"}
+    """Its CSV has the same columns, but every cell is text."""
+    return record.keys() >= {"annotation_id", "annotator", "lead_time"} and not isinstance(record.get("id"), str)
 
 
 def _from_min(export: Export, record: dict[str, Any]) -> dict[str, Any]:

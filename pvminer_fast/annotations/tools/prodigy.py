@@ -21,14 +21,14 @@ def wrote(record: dict[str, Any]) -> bool:
 
 def read(path: Path, records: Records) -> Export:
     export = Export(path, "Prodigy", _COUNTINGS)
-    messages: dict[str, list[Task]] = defaultdict(list)
+    ids: dict[str, dict[Any, str]] = defaultdict(dict)  # of the messages under each hash
     questions: dict[tuple[str | None, str | None], Task] = {}  # a yes-or-no recipe asks once for each label
     for number, record in records:
         if not record:
             continue
         with export.reading(number):
             task = _task(export, number, record)
-            task.id = _id(task, messages[name_of(record.get("_input_hash")) or ""], record)
+            task.id = _id(task, name_of(record.get("_input_hash")), ids)
             first = task
             if record.get("label") is not None and not task.marks:
                 first = questions.setdefault((task.id, task.annotator), task)
@@ -39,16 +39,11 @@ def read(path: Path, records: Records) -> Export:
     return export
 
 
-def _id(task: Task, alike: list[Task], record: dict[str, Any]) -> str:
+def _id(task: Task, input_hash: str | None, ids: dict[str, dict[Any, str]]) -> str:
     """The hash is of the text alone and has 32 bits, so different messages can share it."""
-    stem = name_of(record.get("_input_hash"))
-    if stem is None:
-        return f"row {task.number}"
-    for other in alike:
-        if (other.text, other.fields) == (task.text, task.fields):
-            return checked(other.id, str)
-    alike.append(task)
-    return stem if len(alike) == 1 else f"{stem}-{len(alike)}"
+    alike = ids[input_hash or ""]
+    fresh = f"row {task.number}" if input_hash is None else f"{input_hash}-{len(alike) + 1}" if alike else input_hash
+    return alike.setdefault((task.text, frozenset(task.fields.items())), fresh)
 
 
 def _task(export: Export, number: int, record: dict[str, Any]) -> Task:

@@ -54,8 +54,8 @@ def read(path: Path) -> Export:
 
 
 def _text(archive: refi.Archive, export: Export, number: int, body: Element) -> str:
-    scheme, _, name = body.get("plainTextPath", "").partition("://")
-    text = archive.source(name, f"{export.path}, row {number}: the text") if scheme == "internal" else None
+    scheme, _, name = body.get("plainTextPath", "").rpartition("://")
+    text = archive.source(name, f"{export.path}, row {number}: the text") if scheme in ("internal", "") else None
     if text is None and (text := body.findtext("PlainTextContent")) is None:
         raise export.error(
             number, "the source's plain text is not in the archive. Export the project with its sources included."
