@@ -176,8 +176,8 @@ def cpu_cases() -> list[Case]:
         *_predictions(model, predicting, runs=_settings(64), limits=(1, 45, 150)),
         *_rewards(model, (250, 1000), (4, 1)),
         *(
-            _family(f"{name}-slice", 400, "pv-miner", "one-pair", 2)
-            for name in ("medgemma-4b", "phi-4-mini", "qwen3.5-2b")
+            _family(f"{name}-slice", 800, "pv-miner", "one-pair", 2)
+            for name in ("medgemma-4b", "phi-4-mini", "qwen3.5-0.8b")
         ),
         _ours("ablation", 30, model, [("pv-miner", "dpo")], 2),
         Case("loop", ".loop:loop", 60, {"model": "narrow", "workload": "tiny-chat"}),

@@ -10,13 +10,13 @@ from pvminer_fast.planning.workloads import Workload
 MODELS = named.MODELS | {
     # Two of SmolLM2-135M's 30 layers with 2/30 of its vocabulary, so that the head keeps its share of the work.
     "smollm2-135m-slice": ModelShape(2, 576, 1536, 9, 3, 64, 3277, tied=True, qkv_bias=False),
-    # Likewise, with a layer of each type. Qwen3.5's are those of its 2B model.
+    # Likewise, with a layer of each type. Qwen3.5's are those of its 0.8B model.
     "medgemma-4b-slice": replace(
         named.NAMED_MODELS["medgemma-4b"], layers=2, vocabulary=15_424, pattern="sf", wrapped_in=None
     ),
     "phi-4-mini-slice": replace(named.NAMED_MODELS["phi-4-mini"], layers=2, vocabulary=12_504),
-    "qwen3.5-2b-slice": ModelShape(
-        4, 2048, 6144, 8, 2, 256, 41_387, tied=True, qkv_bias=False, model_type="qwen3_5_text", pattern="rrrf",
+    "qwen3.5-0.8b-slice": ModelShape(
+        4, 1024, 3584, 8, 2, 256, 41_387, tied=True, qkv_bias=False, model_type="qwen3_5_text", pattern="rrrf",
         changes={"linear_num_value_heads": 16},
     ),
     # Qwen2.5-1.5B's depth with next to no arithmetic: what is left is the cost of the loop.
