@@ -1,5 +1,6 @@
 """Label Studio's JSON and JSON-MIN. It counts code points; versions up to 2021 counted UTF-16 units."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ from pvminer_fast.errors import UserError
 _COUNTINGS = [Counting(unit, line_end) for line_end in (None, 1) for unit in ("code points", "UTF-16 units")]
 _MIN_KEYS = {"id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement"}
 _LABEL_KEYS = ("labels", "choices", "taxonomy")
+_LINK = re.compile(r"(?:[a-z][\w-]*://|/data/).*")
 _NAME_THE_TEXT = "Name the message's field with `data.columns.text`."
 
 
@@ -54,6 +56,10 @@ def read(path: Path, records: Records, text_key: str | None) -> Export:
         warn_once(f"{path} is JSON-MIN, which loses the choices made for a span. If there are any, export it as JSON.")
     shown = _fields_shown(works)
     key = _text_field(path, works, set(shown.values()), text_key)
+    if all(_LINK.fullmatch(str(work.task.fields.get(key))) for work in works):
+        raise UserError(
+            f"{path}: Label Studio's tasks hold links to files, which are not followed. Put the texts in them."
+        )
     for task, marks in works:
         if not isinstance(task.fields.get(key), str):
             raise export.error(task.number, f"the task lacks the text field of the others. {_NAME_THE_TEXT}")
@@ -115,6 +121,7 @@ def _add_results(export: Export, work: _Work, results: list[Any]) -> None:
             work.task.if_empty = Unlabelled.UNCODED
         elif not any(value.get(key) for key in _LABEL_KEYS):
             export.left_out["comments, ratings and other values without a label"] += 1
+            work.task.if_empty = Unlabelled.UNCODED
         elif value.get("start") is None:
             work.task.classes += _labels(value) + _choices(value)
         else:

@@ -80,6 +80,15 @@ def test_several_text_fields_need_a_name(notices):
         rows(task(region(0, 4, "B", "Hola"), data=data), text_key="subject")
 
 
+def test_an_annotation_of_only_a_comment_is_uncoded():
+    assert rows(task({"value": {"text": ["Unsure"]}}))[0]["annotations"] is Unlabelled.UNCODED
+
+
+def test_a_link_is_not_taken_for_the_message():
+    with pytest.raises(UserError, match="hold links to files"):
+        rows(task({"value": {"choices": ["Urgent"]}}, data={"text": "/data/upload/1/note.txt"}))
+
+
 def test_json_min():
     done = {"id": 7, "body": TEXT, "annotator": 3, "annotation_id": 9, "lead_time": 2.5, "created_at": "2026"}
     read = rows(
