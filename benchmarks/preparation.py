@@ -40,8 +40,9 @@ def _in_new_process[T](function: Callable[..., T], *arguments: Any) -> T:
 
 def _write_inputs(source: Path, count: int, config: Config, pairs: Path) -> None:
     messages = numbered(read_messages(source, Codebook.load(config.data.codebook)), count)
-    write_rows(config.data.train, (message.as_row() for message in messages))
-    files.write_pairs(config.data.train, prompter_for(config), pairs)
+    [train] = config.data.files("train")
+    write_rows(train, (message.as_row() for message in messages))
+    files.write_pairs(train, prompter_for(config), pairs)
 
 
 def _measure(path: Path, config: Config) -> list[str]:

@@ -5,7 +5,7 @@ Each imports what it needs when it is called, so that importing the package cost
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pvminer_fast.errors import UserError
@@ -73,13 +73,18 @@ def evaluate(
     *,
     baseline: Data | None = None,
     group_by: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    disagreement: str = "refuse",
 ) -> Evaluation:
     """Score what `predict` gave, or other annotations, against annotated messages."""
     from pvminer_fast.annotations import files
     from pvminer_fast.annotations.codebook import Codebook
+    from pvminer_fast.config import ReadingConfig
+    from pvminer_fast.config.schema import validate
 
+    reading = validate(ReadingConfig, {"columns": columns or {}, "disagreement": disagreement}, "evaluate")
     book = Codebook.load(codebook) if codebook else None
-    return files.evaluate(gold, predictions, book, baseline=baseline, group_by=group_by)
+    return files.evaluate(gold, predictions, book, baseline=baseline, group_by=group_by, reading=reading)
 
 
 def answer_logprobs(

@@ -36,7 +36,7 @@ def seed_weights(model: Any, gathered: Callable[[torch.Tensor], Any] = nullconte
     """Each matrix depends on its name alone, not on the order in which a library happens to draw them."""
     for name, weight in model.named_parameters():
         with gathered(weight):
-            if weight.ndim == 2:
+            if weight.ndim > 1 or name.endswith("A_log"):  # the other vectors start as constants
                 weight.copy_(seeded_normal(name, weight.shape, weight.dtype))
     return model
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from pvminer_fast.annotations.code_lists import PATH_MARK, read_codes, split_path
 from pvminer_fast.annotations.tables import DATA_FOLDER, fold
 from pvminer_fast.annotations.triples import NO_SUB_CODE, Triple
 from pvminer_fast.config.schema import Section, validate
@@ -87,20 +88,24 @@ class Codebook(Section):
 
     @classmethod
     def load(cls, source: "str | PathLike[str] | Self") -> Self:
-        """Read `pv-miner` or a YAML file."""
+        """Read `pv-miner`, a YAML file, a sheet or an annotation tool's project."""
         if not isinstance(source, str | PathLike):
             return source
         source = str(source)
         path = DATA_FOLDER / "pv-miner.yaml" if source == "pv-miner" else Path(source).expanduser()
-        if not path.is_file():
-            raise UserError(f"{source}: no such codebook. Give `pv-miner` or a YAML file's path.")
-        return validate(cls, parse_yaml(read_text(path), source, as_written=True), source)
+        if not path.exists():
+            raise UserError(f"{source}: no such codebook. Give `pv-miner` or a file's path.")
+        codes = read_codes(path)
+        return validate(
+            cls, {"codes": codes} if codes else parse_yaml(read_text(path), source, as_written=True), source
+        )
 
     @classmethod
     def of(cls, triples: Iterable[Triple]) -> Self:
         """The labels that occur, each in the spelling that comes first."""
         codes: dict[str, tuple[str, dict[str, str]]] = {}
         for code, sub_code, _ in (triple for triple in triples if fold(triple.code)):
+            code, sub_code = split_path(code) if is_blank(sub_code) else (code, sub_code)
             own = codes.setdefault(fold(code), (code, {}))[1]
             own.setdefault(fold(sub_code) or fold(NO_SUB_CODE), sub_code if fold(sub_code) else NO_SUB_CODE)
         return cls.model_validate({"codes": {code: {"sub_codes": [*own.values()]} for code, own in codes.values()}})
@@ -137,6 +142,17 @@ class Codebook(Section):
         code, sub_codes = self._spellings.get(fold(triple.code), (triple.code, {}))
         otherwise = NO_SUB_CODE if is_blank(triple.sub_code) else triple.sub_code
         return Triple(code, sub_codes.get(fold(triple.sub_code), otherwise), triple.span)
+
+    def meanings(self, label: str, direction: Direction | None) -> list[tuple[str, str]]:
+        """The Codes and Sub-codes that a tool's label can stand for. Folders at the start of a path do not count."""
+        names = PATH_MARK.split(label)
+        for at, name in enumerate(names):
+            code, sub_codes = self._spellings.get(fold(name), ("", {}))
+            rest = fold(" > ".join(names[at + 1 :]))
+            if code and (not rest or rest in sub_codes):
+                return [(code, sub_codes.get(rest, NO_SUB_CODE))]
+        owners = [(code, own[fold(label)]) for code, own in self._spellings.values() if fold(label) in own]
+        return [labels for labels in owners if labels[0] in self.codes_for(direction)] or owners
 
     @cached_property
     def _spellings(self) -> dict[str, tuple[str, dict[str, str]]]:

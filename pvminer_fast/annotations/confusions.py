@@ -9,9 +9,9 @@ from typing import Self
 from pydantic import Field, NonNegativeInt
 
 from pvminer_fast.annotations.codebook import Codebook
-from pvminer_fast.annotations.matching import all_comparable, match, spans_overlap
+from pvminer_fast.annotations.matching import all_comparable, match
 from pvminer_fast.annotations.tables import FORMAT_VERSION
-from pvminer_fast.annotations.triples import NO_SUB_CODE, Triple
+from pvminer_fast.annotations.triples import NO_SUB_CODE, Triple, spans_overlap
 from pvminer_fast.config.schema import Section, validate
 from pvminer_fast.config.yaml_text import parse_yaml
 from pvminer_fast.errors import UserError

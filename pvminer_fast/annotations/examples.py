@@ -9,14 +9,16 @@ from pathlib import Path
 
 from pvminer_fast.annotations.blocks import Blocks, in_blocks
 from pvminer_fast.annotations.codebook import Codebook
-from pvminer_fast.annotations.conversations import holds_pairs, read_conversation
+from pvminer_fast.annotations.conversations import read_conversation
 from pvminer_fast.annotations.example import AnswerTurn, Example, has_reasoning
-from pvminer_fast.annotations.messages import Message, messages_from
+from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.pairs import PairBuilder
 from pvminer_fast.annotations.prompt_record import PromptRecord
 from pvminer_fast.annotations.prompts import Prompter, with_system
-from pvminer_fast.annotations.tables import Row, read_rows
+from pvminer_fast.annotations.sources import Split
+from pvminer_fast.annotations.tables import Row
 from pvminer_fast.annotations.triples import serialise
+from pvminer_fast.annotations.windows import in_windows
 from pvminer_fast.config import Config
 
 log = logging.getLogger(__name__)
@@ -27,20 +29,21 @@ class MessageFile:
 
     thinks = False
 
-    def __init__(self, rows: Iterable[Row], config: Config, group_by: str | None) -> None:
+    def __init__(self, split: Split, config: Config) -> None:
         self._config, self._prompter = config, prompter_for(config)
-        self.messages: list[Message] = messages_from(rows, self._prompter.codebook, group_by=group_by)
+        self.messages: list[Message] = split.messages(self._prompter.codebook, self._prompter.context)
 
     def __iter__(self) -> Iterator[Example]:
         config, prompter = self._config, self._prompter
         kinds = config.pairs.kinds if config.objective.uses_pairs else ()
         builder = PairBuilder(prompter.codebook, kinds=kinds, seed=config.seed)
-        for message in self.messages:
+        for message in in_windows(self.messages, prompter.window):
             rejected = tuple(builder.rejected(message).values())
             yield Example(message.place, prompter.chat(message), serialise(message.triples), rejected)
 
     def prompt(self, earlier: PromptRecord | None) -> PromptRecord:
-        return PromptRecord.of_messages(self._prompter, self.messages)
+        record = PromptRecord.of_messages(self._prompter, self.messages)
+        return record.model_copy(update={"columns": self._config.data.columns})
 
 
 @dataclass(slots=True)
@@ -97,12 +100,14 @@ def counted(names: list[str], noun: str) -> str:
 
 
 def prompter_for(config: Config) -> Prompter:
-    return Prompter(Codebook.load(config.data.codebook), config.data.template, config.data.system)
+    data = config.data
+    return Prompter(Codebook.load(data.codebook), data.template, data.system, window=data.window)
 
 
-def read_examples(path: Path, config: Config, group_by: str | None = None) -> MessageFile | PairFile:
-    """Every row is checked now."""
-    rows = read_rows(path)
-    first = next(rows)
-    rows = chain([first], rows)
-    return PairFile(rows, config) if holds_pairs(first) else MessageFile(rows, config, group_by)
+def read_examples(
+    path: Path | None, config: Config, name: str = "train", *, grouped: bool = False
+) -> MessageFile | PairFile:
+    """Of this file, or else of the config's split with that name. Every row is checked now."""
+    changes = ({name: path} if path else {}) | ({} if grouped else {"group_by": None})
+    split = Split(config.data.model_copy(update=changes), name)
+    return PairFile(chain(*split.files), config) if split.holds_pairs else MessageFile(split, config)

@@ -7,10 +7,20 @@ from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 
-from pvminer_fast.annotations.tables import read_rows
+from pvminer_fast.annotations.formats.rows import Unlabelled
+from pvminer_fast.annotations.tables import Columns, read_rows
 from pvminer_fast.config import Config
 from pvminer_fast.config.loading import ConfigSource, load_config
 from pvminer_fast.files.storage import make_folder
+
+
+def _is_files(value: object) -> bool:
+    several = isinstance(value, list | tuple) and bool(value) and all(isinstance(one, str | PathLike) for one in value)
+    return several or isinstance(value, str | PathLike | None)
+
+
+def _as_json(cell: object) -> object:
+    return [] if cell is Unlabelled.UNCODED else str(cell)
 
 
 @contextmanager
@@ -20,7 +30,7 @@ def config_with_files(source: ConfigSource, overrides: Sequence[str]) -> Iterato
     if not isinstance(source, Mapping) or not isinstance(data, Mapping):
         yield load_config(source, overrides)
         return
-    given = [name for name in ("train", "validation", "test") if not isinstance(data.get(name), str | PathLike | None)]
+    given = [name for name in ("train", "validation", "test") if not _is_files(data.get(name))]
     config = load_config({**source, "data": {**data, **dict.fromkeys(given, "given")}}, overrides)
     with ExitStack() as stack:
         paths = {}
@@ -29,7 +39,10 @@ def config_with_files(source: ConfigSource, overrides: Sequence[str]) -> Iterato
             file = stack.enter_context(
                 tempfile.NamedTemporaryFile("w", dir=config.output_dir, prefix=f".given-{name}-", suffix=".jsonl")
             )
-            file.writelines(json.dumps(row.cells, default=str) + "\n" for row in read_rows(data[name]))
+            left_out = (Unlabelled.SKIPPED, *[Unlabelled.UNCODED] * (config.data.uncoded == "skip"))
+            rows = read_rows(data[name], Columns(config.data.columns, optional=True))
+            kept = (row for row in rows if not any(row.cells.get("annotations") is state for state in left_out))
+            file.writelines(json.dumps(row.cells, default=_as_json) + "\n" for row in kept)
             file.flush()
             paths[name] = Path(file.name)
         yield config.model_copy(update={"data": config.data.model_copy(update=paths)})

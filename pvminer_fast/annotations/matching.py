@@ -7,16 +7,21 @@ from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.spans import compose
 from pvminer_fast.annotations.triples import Triple
 
-MIN_JACCARD = 0.6
-
 
 def comparable(triple: Triple, codebook: Codebook) -> Triple:
-    """The triple with its accents stored one way: as the codebook does for labels, and composed in the Span."""
+    """The triple with its accents stored one way: as the codebook does for labels, and composed in the Span.
+
+    A spreadsheet does not keep a Span's kind of line end, so that does not count either.
+    """
     code, sub_code = (
         known if compose(known) == compose(given) else given
         for given, known in zip(triple[:2], codebook.respell(triple)[:2], strict=True)
     )
-    return Triple(code, sub_code, compose(triple.span))
+    return Triple(code, sub_code, _stored_one_way(triple.span))
+
+
+def _stored_one_way(text: str) -> str:
+    return compose(text).replace("\r\n", "\n")
 
 
 def all_comparable(triples: Iterable[Triple], codebook: Codebook) -> tuple[Triple, ...]:
@@ -25,15 +30,9 @@ def all_comparable(triples: Iterable[Triple], codebook: Codebook) -> tuple[Tripl
 
 def is_verbatim(span: str, message: Message) -> bool:
     """Whether the message holds the Span character for character, however either stores its accents."""
-    return message.contains(span) or (bool(span.strip()) and compose(span) in compose(message.text or message.query))
-
-
-def spans_overlap(gold: Triple, predicted: Triple) -> bool:
-    """The paper's relaxed match: one set of lower-case words contains the other, or they mostly coincide."""
-    first, second = set(gold.span.lower().split()), set(predicted.span.lower().split())
-    if not first or not second:
-        return False
-    return first <= second or second <= first or len(first & second) / len(first | second) >= MIN_JACCARD
+    return message.contains(span) or (
+        bool(span.strip()) and _stored_one_way(span) in _stored_one_way(message.text or message.query)
+    )
 
 
 def match(

@@ -11,8 +11,9 @@ from pvminer_fast.annotations.matching import all_comparable, comparable, is_ver
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.predictions import Reply
 from pvminer_fast.annotations.scores import METRICS, Difference, Evaluation, Rates, Score
+from pvminer_fast.annotations.sections import LONG, side_by_side
 from pvminer_fast.annotations.tallies import Tallies, compare, f1, labels, limits, tally
-from pvminer_fast.annotations.triples import Output, parse_output
+from pvminer_fast.annotations.triples import Output, parse_output, serialise
 
 RESAMPLES = 2000
 
@@ -21,23 +22,26 @@ def score(
     messages: Sequence[Message], replies: Sequence[Reply], codebook: Codebook, baseline: Sequence[Reply] | None = None
 ) -> Evaluation:
     """Score the replies to `messages`, and compare them with a baseline's replies to the same messages."""
+    auroc = _confidence_auroc(judged(messages, replies, codebook))
+    count, baseline = len(messages), None if baseline is None else in_sections(messages, baseline)[1]
+    messages, replies = in_sections(messages, replies)
     messages, outputs = _comparable_gold(messages, codebook), _read(replies, codebook)
     tallies, classes = _tally(messages, outputs, codebook)
     resampled, (left_out, notes) = _resampled_f1(tallies, messages), _limits(messages, codebook)
     metrics: dict[str, Any] = {}
     for index, name in enumerate(METRICS):
-        total = _score(tallies[:, index].sum(0))
+        total = as_score(tallies[:, index].sum(0))
         metrics[name] = {"gold": total.gold, "predicted": total.predicted, "note": notes.get(name)}
         if name in left_out:
             continue
         metrics[name] |= total.model_dump() | {"interval": interval(resampled[:, index])}
         if name in classes:
-            per_class = {label: _score(own) for label, own in classes[name].items() if own.any()}
+            per_class = {label: as_score(own) for label, own in classes[name].items() if own.any()}
             metrics[name] |= {"per_class": per_class, "macro_f1": _mean([one.f1 for one in per_class.values()])}
     outside = sum(not codebook.allows(triple, one.direction) for one in messages for triple in one.triples)
     rates = _rates(messages, replies, outputs, codebook)
-    evaluation = Evaluation(messages=len(messages), gold_outside_codebook=outside, rates=rates, **metrics)
-    evaluation.confidence_auroc = _confidence_auroc(messages, replies, outputs, codebook)
+    evaluation = Evaluation(messages=count, gold_outside_codebook=outside, rates=rates, **metrics)
+    evaluation.confidence_auroc = auroc
     if baseline is not None:
         other, _ = _tally(messages, _read(baseline, codebook), codebook)
         gains, spread = f1(tallies.sum(0)) - f1(other.sum(0)), resampled - _resampled_f1(other, messages)
@@ -50,9 +54,25 @@ def score(
 
 def resampled_f1(messages: Sequence[Message], replies: Sequence[Reply], codebook: Codebook) -> Tallies:
     """F1 as [RESAMPLES, METRICS], NaN where a score does not apply. Every system gets the same draws."""
+    messages, replies = in_sections(messages, replies)
     tallies, _ = _tally(_comparable_gold(messages, codebook), _read(replies, codebook), codebook)
     left_out, _ = _limits(messages, codebook)
     return np.where([name in left_out for name in METRICS], np.nan, _resampled_f1(tallies, messages))
+
+
+def in_sections(messages: Sequence[Message], replies: Sequence[Reply]) -> tuple[list[Message], list[Reply]]:
+    """With each very long document as several messages of one id."""
+    parts: list[tuple[Message, Reply]] = []
+    for message, reply in zip(messages, replies, strict=True):
+        if len(message.text) <= LONG:
+            parts.append((message, reply))
+            continue
+        for gold, given in side_by_side(message.text, message.marks, reply.marks):
+            confidences = {triple: reply.confidences[triple] for triple in given if triple in reply.confidences}
+            parts.append(
+                (replace(message, triples=gold, starts=()), Reply(serialise(given), reply.cut_off, confidences))
+            )
+    return [message for message, _ in parts], [reply for _, reply in parts]
 
 
 def _comparable_gold(messages: Sequence[Message], codebook: Codebook) -> list[Message]:
@@ -89,7 +109,7 @@ def _tally(
     return tallies, classes
 
 
-def _score(counts: Tallies) -> Score:
+def as_score(counts: Tallies) -> Score:
     right, predicted, gold = map(int, counts)
     precision, recall = right / max(1, predicted), right / max(1, gold)
     return Score(precision=precision, recall=recall, f1=float(f1(counts)), gold=gold, predicted=predicted)
@@ -115,16 +135,22 @@ def _mean(values: Sequence[float]) -> float | None:
     return sum(values) / len(values) if values else None
 
 
-def _confidence_auroc(
-    messages: Sequence[Message], replies: Sequence[Reply], outputs: Sequence[Output], codebook: Codebook
-) -> float | None:
-    """The chance that a right triple has a higher confidence than a wrong one. A tie counts half."""
-    right: list[float] = []
-    wrong: list[float] = []
-    for message, reply, output in zip(messages, replies, outputs, strict=True):
+def judged(messages: Sequence[Message], replies: Sequence[Reply], codebook: Codebook) -> list[tuple[float, bool]]:
+    """Each predicted triple's confidence, if it has one, and whether it is exactly right."""
+    found = []
+    for message, reply in zip(*in_sections(messages, replies), strict=True):
         confidences = {comparable(triple, codebook): value for triple, value in reply.confidences.items()}
-        for triple in confidences.keys() & output.triples:
-            (right if triple in message.triples else wrong).append(confidences[triple])
+        gold, given = (
+            all_comparable(each, codebook)
+            for each in (message.triples, parse_output(reply.output).triples if confidences else ())
+        )
+        found += [(confidences[triple], triple in gold) for triple in dict.fromkeys(given) if triple in confidences]
+    return found
+
+
+def _confidence_auroc(verdicts: Sequence[tuple[float, bool]]) -> float | None:
+    """The chance that a right triple has a higher confidence than a wrong one. A tie counts half."""
+    right, wrong = ([value for value, verdict in verdicts if verdict == side] for side in (True, False))
     if not right or not wrong:
         return None
     wrong.sort()

@@ -16,7 +16,8 @@ _HEAD_BYTES = 16 << 20
 def check_output(path: Path, key: str, inputs: Iterable[str | Path | None] = ()) -> None:
     """Refuse a path that is an input, or that exists and does not open with a record of ours holding `key`."""
     if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
-        raise UserError(f"{path}: the output is JSON. End its name with .jsonl or .json.")
+        sheets = " `predict` also writes .xlsx and .csv." * (key == "key")
+        raise UserError(f"{path}: the output is JSON. End its name with .jsonl or .json.{sheets}")
     if path.is_dir():
         raise UserError(f"{path} is a folder, which this command did not write. Give the output a file's name.")
     refuse_overwrite(

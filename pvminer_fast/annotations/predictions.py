@@ -3,16 +3,20 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pvminer_fast.annotations.alignment import Clues, align, text_digest
 from pvminer_fast.annotations.codebook import Codebook, as_direction
+from pvminer_fast.annotations.joining import Found, join
 from pvminer_fast.annotations.matching import comparable, is_verbatim
-from pvminer_fast.annotations.messages import Message, messages_from
+from pvminer_fast.annotations.messages import AS_USUAL, Message, messages_from
+from pvminer_fast.annotations.sections import as_marks
 from pvminer_fast.annotations.spans import Place, locate, locate_in_order
-from pvminer_fast.annotations.tables import Data, Row, fold, read_rows
-from pvminer_fast.annotations.triples import Triple, answer_start, parse_output, serialise
+from pvminer_fast.annotations.tables import Columns, Data, Row, fold, read_rows
+from pvminer_fast.annotations.triples import Mark, Triple, answer_start, parse_output, serialise
+from pvminer_fast.config import ReadingConfig
 
 
 class Reply(NamedTuple):
@@ -20,31 +24,76 @@ class Reply(NamedTuple):
     cut_off: bool | None  # it was ended before the model ended it; None for annotations, which we spell as a reply
     confidences: Mapping[Triple, float] = {}  # from 0 to 1; empty where there were no log-probs
     samples: tuple["Reply", ...] = ()  # that this one was voted from
+    windows: tuple[tuple[Place, "Reply"], ...] = ()  # of a long document, which this one was joined from
+    starts: tuple[int | None, ...] = ()  # of its triples' Spans, where they are known
+
+    @property
+    def marks(self) -> list[Mark]:
+        return as_marks(parse_output(self.output).triples, self.starts)
+
+
+def document_reply(text: str, windows: Sequence[tuple[Place, Reply]]) -> Reply:
+    found = _joined(text, windows)
+    confidences = {one.triple: one.confidence for one in found if one.confidence is not None}
+    output, starts = serialise(one.triple for one in found), tuple(one.place[0] if one.place else None for one in found)
+    return Reply(output, any(reply.cut_off for _, reply in windows), confidences, (), tuple(windows), starts)
+
+
+def _located(text: str, reply: Reply) -> list[Found]:
+    triples = parse_output(reply.output).triples
+    return list(
+        map(Found, triples, locate_in_order((one.span for one in triples), text), map(reply.confidences.get, triples))
+    )
+
+
+def _joined(text: str, windows: Sequence[tuple[Place, Reply]]) -> list[Found]:
+    return join(text, [(place, _located(text[slice(*place)], reply)) for place, reply in windows])
 
 
 def prediction_row(message: Message, reply: Reply, codebook: Codebook) -> dict[str, Any]:
     """The reply with its triples, each with its offsets and what is wrong with it."""
-    triples, listed = parse_output(reply.output).triples, []
-    for triple, place in zip(triples, locate_in_order((one.span for one in triples), message.text), strict=True):
-        (start, end), problems = place or (None, None), triple_problems(triple, message, codebook)
-        found = {"start": start, "end": end, "confidence": reply.confidences.get(triple)}
+    listed = []
+    for triple, place, confidence in (
+        _joined(message.text, reply.windows) if reply.windows else _located(message.text, reply)
+    ):
+        near = replace(message, text=message.text[slice(*place)] if place else " ") if reply.windows else message
+        (start, end), problems = place or (None, None), triple_problems(triple, near, codebook)
+        found = {"start": start, "end": end, "confidence": confidence}
         listed.append(triple.as_json() | found | {"valid": not problems, "problems": problems})
     about = {"text_digest": text_digest(message.text or message.query), "TO_PAT_YN": message.direction}
     row = {"id": message.id, "output": reply.output, "cut_off": reply.cut_off, "triples": listed}
-    samples = [{"output": sample.output, "cut_off": sample.cut_off} for sample in reply.samples]
-    return row | ({"samples": samples} if samples else {}) | about
+    windows = [{"start": start, "end": end} | _as_stored(own) for (start, end), own in reply.windows]
+    return row | _samples_of(reply) | ({"windows": windows} if windows else {}) | about
+
+
+def _samples_of(reply: Reply) -> dict[str, Any]:
+    return (
+        {"samples": [{"output": one.output, "cut_off": one.cut_off} for one in reply.samples]} if reply.samples else {}
+    )
+
+
+def _as_stored(reply: Reply) -> dict[str, Any]:
+    triples = [triple.as_json() | {"confidence": value} for triple, value in reply.confidences.items()]
+    return {"output": reply.output, "cut_off": reply.cut_off, "triples": triples} | _samples_of(reply)
 
 
 def stored_reply(row: Mapping[str, Any]) -> Reply:
     """The reply that `prediction_row` was given, without its samples' own confidences."""
     samples = tuple(Reply(sample["output"], sample["cut_off"]) for sample in row.get("samples", ()))
-    return Reply(row["output"], row["cut_off"], read_confidences(row.get("triples")), samples)
+    windows = tuple(((one["start"], one["end"]), stored_reply(one)) for one in row.get("windows", ()))
+    starts = _read_starts(row.get("triples")) if windows else ()
+    return Reply(row["output"], row["cut_off"], read_confidences(row.get("triples")), samples, windows, starts)
 
 
-def read_samples(path: Path) -> list[tuple[Reply, ...]]:
-    """Of each row of a file that `predict` wrote. A reply without samples, as to a blank text, is its only one."""
+def _read_starts(triples: Any) -> tuple[int | None, ...]:
+    starts = [item.get("start") for item in triples if isinstance(item, dict)] if isinstance(triples, list) else []
+    return tuple(start if isinstance(start, int) and start >= 0 else None for start in starts)
+
+
+def stored_replies(path: Path) -> list[Reply]:
+    """Of each row of a file that `predict` wrote."""
     with path.open("rb") as lines:
-        return [reply.samples or (reply,) for reply in map(stored_reply, map(json.loads, lines))]
+        return list(map(stored_reply, map(json.loads, lines)))
 
 
 def triple_problems(triple: Triple, message: Message, codebook: Codebook) -> list[str]:
@@ -75,17 +124,22 @@ def read_confidences(triples: Any) -> dict[Triple, float]:
 
 
 def read_replies(
-    source: Data, messages: Sequence[Message], codebook: Codebook | None = None, *, same_file: bool = False
+    source: Data,
+    messages: Sequence[Message],
+    codebook: Codebook | None = None,
+    *,
+    same_file: bool = False,
+    reading: ReadingConfig = AS_USUAL,
 ) -> list[Reply]:
     """The reply to each message. With a codebook, annotated messages may stand for replies.
 
     `same_file` vouches that the replies were predicted from these very messages, so that any id can be trusted.
     """
-    rows = list(read_rows(source))
+    rows = list(read_rows(source, Columns(reading.columns, optional=True)))
     annotated = ("annotations", "Code", "answer")
     if codebook and not any("output" in row for row in rows) and any(name in rows[0] for name in annotated):
-        others = messages_from(rows, codebook, strict=False)
-        replies = [Reply(serialise(other.triples), None) for other in others]
+        others = messages_from(rows, codebook, reading.model_copy(update={"group_by": None}), strict=False)
+        replies = [Reply(serialise(other.triples), None, starts=other.starts) for other in others]
         clues = [Clues.of(other, reply.output) for other, reply in zip(others, replies, strict=True)]
     else:
         replies, clues = list(map(_read_reply, rows)), list(map(_read_clues, rows))
@@ -104,7 +158,7 @@ def _read_reply(row: Row) -> Reply:
         answer = output[answer_start(output) :]
         unclosed = answer.count("{") > answer.count("}") or output.count("<think>") > output.count("</think>")
         cut_off = unclosed and not parse_output(output).valid_json
-    return Reply(output, cut_off, read_confidences(row["triples"]))
+    return Reply(output, cut_off, read_confidences(row["triples"]), starts=_read_starts(row["triples"]))
 
 
 def _read_clues(row: Row) -> Clues:

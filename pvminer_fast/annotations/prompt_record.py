@@ -28,10 +28,17 @@ class PromptRecord(BaseModel):
     template: str | None = None  # its text
     directions: Share = "sometimes"  # how often the training messages had a TO_PAT_YN
     queries: Share = "sometimes"  # how often they brought their own prompt
+    window: int | None = None
+    columns: dict[str, str] = {}  # the headers of the training data, which new data is likely to have too
 
     @classmethod
     def _of(cls, prompter: Prompter, directions: Share, queries: Share) -> Self:
-        settings = {"system": prompter.system, "codebook": prompter.codebook, "template": prompter.source}
+        settings = {
+            "system": prompter.system,
+            "codebook": prompter.codebook,
+            "template": prompter.source,
+            "window": prompter.window,
+        }
         return cls.model_validate(settings | {"directions": directions, "queries": queries})
 
     @classmethod
@@ -56,16 +63,23 @@ class PromptRecord(BaseModel):
         return cls._of(prompter, _share(directed), "never") if labelled else cls(system=prompter.system)
 
     def prompter(
-        self, codebook: Codebook | None = None, template: str | None = None, system: str | None = None
+        self,
+        codebook: Codebook | None = None,
+        template: str | None = None,
+        system: str | None = None,
+        window: int | None = None,
     ) -> Prompter:
-        """The recorded prompt, with any of its parts replaced."""
+        """The recorded prompt, with any of its parts replaced. A `window` of 0 is none."""
         if not (codebook := codebook or self.codebook):
             raise UserError(
                 "This model does not record its prompt. Give the --codebook that it was trained with, such as "
                 "`pv-miner`, and any --template and --system."
             )
         system = self.system if system is None else system
-        return Prompter(codebook, template or self.template, system, shows_direction=self.directions != "never")
+        window = self.window if window is None else window or None
+        return Prompter(
+            codebook, template or self.template, system, shows_direction=self.directions != "never", window=window
+        )
 
     def check(self, prompter: Prompter, messages: Sequence[Message]) -> None:
         """Refuse to give the model another kind of prompt than it was trained with."""

@@ -1,27 +1,34 @@
 """The prompt for a message. Whatever varies comes last, so that the instruction is computed once for many."""
 
+import re
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pvminer_fast.annotations.codebook import Codebook, Direction
 from pvminer_fast.annotations.example import Chat
 from pvminer_fast.annotations.messages import Message
-from pvminer_fast.annotations.tables import DATA_FOLDER
+from pvminer_fast.annotations.tables import DATA_FOLDER, fold
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.text_files import read_text
 
 _DIRECTIONS: tuple[Direction | None, ...] = ("Y", "N", None)
-_ANY_TEXT = "\x00text\x00"
+_ANY_TEXT, _ANY_VALUE = "\x00text\x00", re.compile("\x00text\x00|\x00(\\w+)\x00")
+_GIVEN = {"text", "direction", "labels", "codebook"}  # a template's other names are columns
+_HAS = "A template has text, direction, labels, codebook and your own columns."
+_NO_CONTEXT = {"annotations", "answer", "code", "subcode", "span", "group", "id", "query", "topatyn", "formatversion"}
 
 
 class Prompter:
-    """Renders messages through a Jinja template: ours, a file, or the template's own text."""
+    """Renders messages through a Jinja template: ours, a file, or the template's own text.
+
+    A text of more than `window` characters is a document, and has a prompt for each of its windows.
+    """
 
     def __init__(
         self,
@@ -30,8 +37,9 @@ class Prompter:
         system: str | None = None,
         *,
         shows_direction: bool = True,
+        window: int | None = None,
     ) -> None:
-        self.codebook, self.system, self.shows_direction = codebook, system, shows_direction
+        self.codebook, self.system, self.shows_direction, self.window = codebook, system, shows_direction, window
         inline = template is not None and "{" in template
         self._name = "data.template" if inline else template or DATA_FOLDER / "prompt.jinja"
         self.source = template if template and inline else read_text(Path(self._name).expanduser())
@@ -44,33 +52,43 @@ class Prompter:
             raise UserError(f"{self._name}, line {error.lineno}: {error.message} Mend the template.") from None
         except (RecursionError, SyntaxError, ValueError):  # Python's own limits, met in compiling it
             raise UserError(f"{self._name} is nested too deeply, or a number is too long. Mend it.") from None
-        self._only_inserts_text = _only_inserts_text(environment.parse(self.source))
+        parsed = environment.parse(self.source)
+        self.context = sorted(meta.find_undeclared_variables(parsed) - _GIVEN)
+        for name in (name for name in self.context if fold(name) in _NO_CONTEXT | _GIVEN):
+            raise UserError(f"{self._name}: `{name}` cannot stand in a template. {_HAS}")
+        self._only_inserts_text = _only_inserts_text(parsed) and not self.context
         self._around: dict[Direction | None, list[str]] = {}  # as `frames`, of the directions that have come up
         self._template.globals = dict(self._template.globals)  # every rendering copies them, slowly from a ChainMap
         # Plain values only: the sandbox would let a template call the codebook's methods.
         fields = codebook.model_dump() | {"has_directions": codebook.has_directions}
         self._fixed = {"labels": describe_labels(codebook), "codebook": fields}
         try:
-            first, second = (self._render(Message("", text, direction="N")) for text in ("one", "two"))
+            first, second = (self._render(self._stand_in(text, "N")) for text in ("one", "two"))
         except Exception as error:  # an expression can raise anything
-            raise UserError(f"{self._name}: {error}. A template has text, direction, labels and codebook.") from None
+            raise UserError(f"{self._name}: {error}. {_HAS}") from None
         if first == second:
             raise UserError(f"{self._name} leaves out the message. Put {{{{ text }}}} at its end.")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A compiled template cannot be pickled, so a worker compiles its own."""
-        make = partial(Prompter, shows_direction=self.shows_direction)
+        make = partial(Prompter, shows_direction=self.shows_direction, window=self.window)
         return make, (self.codebook, self.source, self.system), {"_name": self._name}
+
+    def _stand_in(self, text: str, direction: Direction | None) -> Message:
+        context = tuple((name, f"\x00{name}\x00") for name in self.context)
+        return Message("", text, direction=direction, place="a direction", context=context)
 
     def _render(self, message: Message) -> str:
         direction = message.direction if self.shows_direction else None
-        return self._template.render(self._fixed, text=message.text.strip(), direction=direction or "")
+        return self._template.render(
+            self._fixed, **dict(message.context), text=message.text.strip(), direction=direction or ""
+        )
 
     @cached_property
     def frames(self) -> dict[Direction | None, list[str]]:
-        """For each direction, what the prompt has around the message."""
-        messages = (Message("", _ANY_TEXT, direction=direction, place="a direction") for direction in _DIRECTIONS)
-        return {message.direction: self.user_turn(message).split(_ANY_TEXT) for message in messages}
+        """For each direction, what the prompt has around the message, and around and in place of its other columns."""
+        prompts = {direction: self.user_turn(self._stand_in(_ANY_TEXT, direction)) for direction in _DIRECTIONS}
+        return {direction: [part or "" for part in _ANY_VALUE.split(prompt)] for direction, prompt in prompts.items()}
 
     @property
     def varies_with_direction(self) -> bool:

@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from itertools import chain, repeat
 
 import regex
 
@@ -38,18 +39,36 @@ def locate(span: str, text: str) -> Place | None:
     return next(_best_places(span, text), None)
 
 
-def locate_in_order(spans: Iterable[str], text: str) -> list[Place | None]:
-    """A place for each Span of an answer: if it can, one that no earlier Span has, and after the one before."""
+def locate_in_order(spans: Iterable[str], text: str, starts: Iterable[int | None] = ()) -> list[Place | None]:
+    """A place for each Span of an answer: if it can, one that no earlier Span has, and after the one before.
+
+    A Span that stands at its entry of `starts` needs no search.
+    """
     found: list[Place | None] = []
     taken: set[Place] = set()
     end = 0
-    for span in spans:
-        chosen = min(_best_places(span, text), key=lambda place: (place in taken, place[0] < end), default=None)
+    for span, start in zip(spans, chain(starts, repeat(None)), strict=False):
+        chosen = stands_at(span, text, start)
+        if not chosen and (following := _next_whole(span, text, end)) not in taken:
+            chosen = following
+        chosen = chosen or min(
+            _best_places(span, text), key=lambda place: (place in taken, place[0] < end), default=None
+        )
         found.append(chosen)
         if chosen:
             taken.add(chosen)
             end = chosen[1]
     return found
+
+
+def stands_at(span: str, text: str, start: int | None) -> Place | None:
+    return (start, start + len(span)) if start is not None and span.strip() and text.startswith(span, start) else None
+
+
+def _next_whole(span: str, text: str, start: int) -> Place | None:
+    """The usual case, which in a long document saves going through all the places before it."""
+    place = stands_at(span, text, at) if (at := text.find(span, start)) >= 0 else None
+    return place if place and not any(_WITHIN_A_WORD.match(text, edge) for edge in place) else None
 
 
 def _best_places(span: str, text: str) -> Iterator[Place]:

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pvminer_fast.annotations.codebook import Codebook
-from pvminer_fast.annotations.matching import match, spans_overlap
+from pvminer_fast.annotations.matching import match
 from pvminer_fast.annotations.spans import is_unspaced
-from pvminer_fast.annotations.triples import Triple
+from pvminer_fast.annotations.triples import Triple, spans_overlap
 
 Tallies = NDArray[np.float64]  # the last axis is (right, predicted, gold)
 

@@ -15,6 +15,7 @@ from pvminer_fast.annotations.spans import locate as locate
 
 NO_SUB_CODE = "None"
 KEYS = ("Code", "Sub-code", "Span")
+MIN_JACCARD = 0.6
 _MAX_MENDED = 4000  # characters of one object; json-repair promises no linear time
 
 _KEY_OF = {key.replace("-", "").lower(): key for key in KEYS}
@@ -43,11 +44,30 @@ class Triple(NamedTuple):
         return dict(zip(KEYS, self, strict=True))
 
 
+class Mark(NamedTuple):
+    """A triple, and where its Span starts in the message if that is known."""
+
+    triple: Triple
+    start: int | None = None
+
+
 class Output(NamedTuple):
     """What could be read from a model's reply."""
 
     triples: tuple[Triple, ...]
     valid_json: bool
+
+
+def spans_overlap(gold: Triple, predicted: Triple) -> bool:
+    """The paper's relaxed match: one set of lower-case words contains the other, or they mostly coincide."""
+    first, second = set(gold.span.lower().split()), set(predicted.span.lower().split())
+    if not first or not second:
+        return False
+    return first <= second or second <= first or len(first & second) / len(first | second) >= MIN_JACCARD
+
+
+def label_of(code: str, sub_code: str, mark: str = ": ") -> str:
+    return code if sub_code == NO_SUB_CODE else code + mark + sub_code
 
 
 def serialise(triples: Iterable[Triple]) -> str:

@@ -18,7 +18,8 @@ from pvminer_fast.errors import UserError
 
 MAX_UNPACKED_BYTES = 256 << 20
 MAX_CELLS = 50_000_000  # under the header, empty ones included
-_LAST_ROW = 1 << 20  # Excel's own
+LISTS = "pvminer_labels"  # the hidden sheet behind the drop-downs of a workbook that we write
+LAST_ROW = 1 << 20  # Excel's own
 _UNCOMPUTED = Lost("a formula without a saved value. Open the workbook in a spreadsheet program, and save it again")
 
 
@@ -32,7 +33,7 @@ def visible_sheets(path: Path) -> Iterator[list[Any]]:
         closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
     ):
         sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        if hidden := len(book.worksheets) - len(sheets):
+        if hidden := sum(sheet not in sheets and sheet.title != LISTS for sheet in book.worksheets):
             warn_once(f"{path}: {hidden} hidden sheet(s) are skipped.")
         for sheet in sheets:
             sheet.reset_dimensions()  # some programs state too small a size, which would cut the data off
@@ -41,7 +42,7 @@ def visible_sheets(path: Path) -> Iterator[list[Any]]:
 
 def filled_rows(path: Path, sheet: Any, width: int) -> Iterator[tuple[int, list[Any]]]:
     """The number and first `width` cells of each row with a value. A merged cell stands in each row that it covers."""
-    markup, last_row = _Markup(sheet), min(_LAST_ROW, MAX_CELLS // width)
+    markup, last_row = _Markup(sheet), min(LAST_ROW, MAX_CELLS // width)
     held: list[tuple[int, int, Any]] = []  # the column, last row and value of each merged cell that reaches this row
     for number, values in enumerate(sheet.iter_rows(max_col=width, values_only=True), 1):
         if number > last_row:

@@ -10,15 +10,18 @@ from pvminer_fast.commands.options import (
     AsJson,
     Base,
     Book,
+    Column,
     ConfigFile,
     Data,
     Gold,
     Output,
     Overrides,
     Predictions,
+    Settle,
     Template,
+    column_names,
 )
-from pvminer_fast.config import load_config
+from pvminer_fast.config import ReadingConfig, load_config
 
 if TYPE_CHECKING:
     from pvminer_fast.annotations.codebook import Codebook
@@ -30,6 +33,20 @@ def _codebook(book: str) -> "Codebook":
     from pvminer_fast.annotations.codebook import Codebook
 
     return Codebook.load(book)
+
+
+@app.command()
+def init(
+    file: Annotated[Path, typer.Argument(help="Annotated messages, or an annotation tool's export.")],
+    output: Annotated[Path, typer.Option(help="The folder for config.yaml and codebook.yaml.")] = Path(),
+    model: Annotated[str, typer.Option(help="The model to train.")] = "Qwen/Qwen2.5-1.5B-Instruct",
+    columns: Column = None,
+    documents: Annotated[Path | None, typer.Option(help="The texts, if FILE is a sheet of coded segments.")] = None,
+) -> None:
+    """Write a first config and codebook from your data."""
+    from pvminer_fast.pipeline.first_config import write_first_config
+
+    print(write_first_config(file, output, model, ReadingConfig(columns=column_names(columns), documents=documents)))
 
 
 @app.command()
@@ -65,10 +82,18 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Report on the data, lengths, labels and token saving, without loading weights."""
-    from pvminer_fast.commands.tables import print_check
+    from pvminer_fast.annotations.annotators import Unsettled
+    from pvminer_fast.commands.tables import print_agreement, print_check
+    from pvminer_fast.pipeline.check import agreement_in
     from pvminer_fast.pipeline.check import check as check_data
 
-    found = check_data(load_config(config, overrides or ()), gpus)
+    settings = load_config(config, overrides or ())
+    try:
+        found = check_data(settings, gpus)
+    except Unsettled:  # the figures help to choose a rule
+        if agreement := agreement_in(settings):
+            print(agreement.model_dump_json(indent=1)) if as_json else print_agreement(agreement)
+        raise
     if as_json:
         print(found.model_dump_json(indent=1))
     else:
@@ -116,6 +141,8 @@ def evaluate(
     ] = None,
     baseline: Annotated[Path | None, typer.Option(help="Another system's predictions, to compare with.")] = None,
     group_by: Annotated[str | None, typer.Option(help="A column, such as the patient, to resample by.")] = None,
+    columns: Column = None,
+    disagreement: Settle = "refuse",
     per_class: Annotated[bool, typer.Option("--per-class", help="Also print each label's scores.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -123,8 +150,9 @@ def evaluate(
     from pvminer_fast.annotations.files import evaluate as evaluate_files
     from pvminer_fast.commands.tables import print_evaluation
 
+    reading = ReadingConfig(columns=column_names(columns), disagreement=disagreement)
     evaluation = evaluate_files(
-        gold, predictions, _codebook(book) if book else None, baseline=baseline, group_by=group_by
+        gold, predictions, _codebook(book) if book else None, baseline=baseline, group_by=group_by, reading=reading
     )
     if as_json:
         print(evaluation.model_dump_json(indent=1))

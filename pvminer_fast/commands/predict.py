@@ -3,11 +3,12 @@
 import json
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from pvminer_fast.commands.options import Base, Data, Output
+from pvminer_fast.commands.options import Base, Column, Data, column_names
 from pvminer_fast.config import PredictConfig
 from pvminer_fast.config.schema import with_numbers
 from pvminer_fast.config.yaml_text import parse_yaml
@@ -26,7 +27,12 @@ def predict(
         str, typer.Option(help="A hub name, model folder or adapter folder; or the endpoint's name for it.")
     ],
     data: Data,
-    output: Output,
+    output: Annotated[Path, typer.Option(help="Where to write: .jsonl, or .xlsx or .csv to review and correct.")],
+    format: Annotated[Literal["auto", "label-studio"], typer.Option(help="`auto` goes by the output's name.")] = "auto",
+    columns: Column = None,
+    window: Annotated[
+        int | None, typer.Option(min=0, help="Characters past which a text is cut; 0 is never.", show_default=_OWN)
+    ] = None,
     codebook: Annotated[str | None, typer.Option(help="`pv-miner`, or a YAML file.", show_default=_OWN)] = None,
     template: Annotated[str | None, typer.Option(help="As data.template.", show_default=_OWN)] = None,
     system: Annotated[str | None, typer.Option(help="As data.system.", show_default=_OWN)] = None,
@@ -66,6 +72,7 @@ def predict(
     from pvminer_fast.inference.request import predict_with
 
     options["extra_body"] = None if extra_body is None else _json_object(extra_body)
+    options["columns"] = column_names(columns)
     predictions = predict_with(**options)
     print(f"{output}: {_summary(predictions.rows())}")
 

@@ -9,10 +9,11 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from pvminer_fast.annotations.scores import METRICS, Evaluation, Metric, Score
-from pvminer_fast.pipeline.phrases import RATES, gain, percent, with_interval
+from pvminer_fast.pipeline.phrases import RATES, decimal, gain, percent, with_interval
 from pvminer_fast.pipeline.timing import read_timing
 
 if TYPE_CHECKING:
+    from pvminer_fast.annotations.agreement import Agreement
     from pvminer_fast.pipeline.check import Findings
     from pvminer_fast.pipeline.results import Results
 
@@ -61,12 +62,22 @@ def print_evaluation(evaluation: Evaluation, *, per_class: bool = False) -> None
         print(f"Warning: the codebook does not allow {evaluation.gold_outside_codebook:,} gold triples.")
 
 
+def print_agreement(agreement: "Agreement") -> None:
+    print(
+        f"Agreement of {agreement.annotators} annotators, on the {agreement.messages:,} messages that several labelled:"
+    )
+    print_table(["", *METRICS.values()], [["F1", *map(percent, agreement.f1.values())]])
+    print_table(["Code", "Kappa"], ([code, decimal(kappa)] for code, kappa in agreement.kappa.items()))
+
+
 def print_check(findings: "Findings") -> None:
     splits = findings.splits.values()
+    has_windows = any((split.examples or 0) > split.messages for split in splits)
     print_table(
         ["", *findings.splits],
         [
             ["Messages", *(split.messages for split in splits)],
+            *([["Examples, with windows", *(split.examples for split in splits)]] if has_windows else []),
             ["Messages without triples", *(split.without_triples for split in splits)],
             ["Triples", *(sum(split.labels.values()) for split in splits)],
             ["Pairs", *(split.pairs for split in splits)],
@@ -79,6 +90,8 @@ def print_check(findings: "Findings") -> None:
     labels = dict.fromkeys(label for split in splits for label in split.labels)
     rows = ([label, *(split.labels.get(label, 0) for split in splits)] for label in labels)
     print_table(["Code: Sub-code", *findings.splits], rows)
+    if findings.agreement:
+        print_agreement(findings.agreement)
     print(
         f"A step on {findings.ranks} rank(s) computes {findings.tokens_computed:,.0f} tokens, where separate sequences "
         f"take {findings.tokens_pairwise:,.0f}: a saving of {findings.tokens_pairwise / findings.tokens_computed:.1f}x."
@@ -101,6 +114,11 @@ def print_results(results: "Results") -> None:
         exported = results.models[results.exported]
         _print_test_scores({exported.title: exported.test, "With a vote": results.vote.test})
     print(*results.notes, results.verdict, sep="\n")
+    if results.overview and results.overview.folds:
+        print(
+            f"Over all {len(results.overview.folds)} folds, with the gain over giving each message the commonest label:"
+        )
+        print_evaluation(results.overview.test)
 
 
 def print_timing(output_dir: Path) -> None:

@@ -36,12 +36,11 @@ def train(
 @app.command(hidden=True)
 def launch(config: ConfigFile, overrides: Overrides = None) -> None:
     """What the SLURM script starts, once: `run` on annotated messages, or `train` under the launcher on pairs."""
-    from pvminer_fast.annotations.examples import holds_pairs
-    from pvminer_fast.annotations.tables import read_rows
+    from pvminer_fast.annotations.sources import Split
     from pvminer_fast.pipeline.processes import prepare_process, train_in_process
 
     settings = load_config(config, overrides or ())
-    if holds_pairs(next(read_rows(settings.data.train))):
+    if Split(settings.data, "train").holds_pairs:
         prepare_process(settings)
         train_in_process(settings)
     else:

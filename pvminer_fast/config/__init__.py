@@ -9,6 +9,7 @@ from pvminer_fast.config.sections import (
     LoraConfig,
     ObjectiveConfig,
     PairsConfig,
+    ReadingConfig,
     TrainingConfig,
 )
 
@@ -20,6 +21,7 @@ __all__ = [
     "ObjectiveConfig",
     "PairsConfig",
     "PredictConfig",
+    "ReadingConfig",
     "TrainingConfig",
     "load_config",
     "shipped_configs",

@@ -41,6 +41,8 @@ def _plain(value: Any) -> Any:
     """As YAML would give it: with dicts for mappings, and text for paths."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
     return str(value) if isinstance(value, PathLike) else value
 
 

@@ -16,12 +16,19 @@ class SplitConfig(Section):
 
     validation: HeldOut = 0.1
     test: HeldOut = 0.2
+    folds: Annotated[int, Field(ge=2)] | None = None  # each is the test set once
 
     @model_validator(mode="after")
     def _leave_some_to_train_on(self) -> Self:
-        if self.validation + self.test >= 1:
+        if self.folds and self.test != type(self).model_fields["test"].default:
+            raise ValueError("with `folds`, each fold is the test set once. Leave `test` out")
+        if self.validation + self.shares["test"] >= 1:
             raise ValueError("validation and test must add up to less than 1")
         return self
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return {"validation": self.validation, "test": 1 / self.folds if self.folds else self.test}
 
 
 class PredictConfig(Section):

@@ -1,8 +1,9 @@
 """The whole config."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeInt,
     model_validator,
@@ -25,6 +26,10 @@ from pvminer_fast.config.zero import DEEPSPEED_RESULT_KEYS, DeepSpeedSettings
 from pvminer_fast.errors import UserError
 
 
+def _as_list(value: Any) -> Any:
+    return [] if value == "none" else [value] if isinstance(value, str) else value
+
+
 class Config(Section):
     version: Literal[1] = 1
     model: str
@@ -40,6 +45,7 @@ class Config(Section):
     sft: dict[str, Any] = Field(default_factory=dict)
     deepspeed: DeepSpeedSettings = Field(default_factory=dict)
     launcher: str | None = None
+    report_to: Annotated[tuple[Literal["wandb", "mlflow"], ...], BeforeValidator(_as_list)] = ()
     split: SplitConfig = SplitConfig()
     predict: RunPredictConfig = RunPredictConfig()
     report: ReportConfig = ReportConfig()
@@ -57,6 +63,12 @@ class Config(Section):
             raise ValueError(NEEDS_WHOLE_WEIGHTS)
         if self.compare.votes and not self.predict.samples:
             raise ValueError("`compare.votes` needs `predict.samples`")
+        return self
+
+    @model_validator(mode="after")
+    def _check_folds(self) -> Self:
+        if self.split.folds and self.data.test:
+            raise ValueError("`split.folds` makes its own test sets. Move the file of `data.test` into `data.train`")
         return self
 
     @model_validator(mode="after")

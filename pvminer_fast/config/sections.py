@@ -21,16 +21,43 @@ Share = Annotated[float, Field(ge=0, le=1)]
 PairKind = Literal["confusion", "missing", "extra"]
 
 
-class DataConfig(Section):
-    train: UserPath
+WINDOW = 3000  # characters
+Window = Annotated[int, Field(ge=100)]
+Disagreement = Literal["refuse", "majority", "union", "first"]
+
+
+class ReadingConfig(Section):
+    """How a file's rows become messages."""
+
+    columns: dict[str, str] = Field(default_factory=dict)  # ours: theirs
+    documents: UserPath | None = None
+    uncoded: Literal["empty", "skip"] = "empty"
+    disagreement: Disagreement = "refuse"
+    group_by: str | None = None
+    window: Window | None = WINDOW
+
+
+class DataConfig(ReadingConfig):
+    train: UserPath | Annotated[tuple[UserPath, ...], Field(min_length=1)]
     validation: UserPath | None = None
     test: UserPath | None = None
     codebook: str = "pv-miner"
-    group_by: str | None = None
     system: str | None = None
     template: str | None = None
     max_tokens: PositiveInt | Literal["auto"] = "auto"
     too_long: Literal["refuse", "drop"] = "refuse"
+
+    def files(self, split: str) -> tuple[Path, ...]:
+        given = getattr(self, split)
+        return given if isinstance(given, tuple) else (given,) if given else ()
+
+    def named(self, split: str) -> str:
+        """What a message calls the split's files."""
+        return ", ".join(map(str, self.files(split)))
+
+    @property
+    def inputs(self) -> list[Path]:
+        return [path for key in ("train", "validation", "test", "documents") for path in self.files(key)]
 
 
 class RoleWeights(Section):

@@ -1,14 +1,17 @@
 """Asking a predictor once for each distinct prompt of a stream of messages."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, count, islice
 from typing import Any, NamedTuple, Protocol
 
 from tqdm import tqdm
 
 from pvminer_fast.annotations.messages import Message
-from pvminer_fast.annotations.predictions import Reply, prediction_row
+from pvminer_fast.annotations.predictions import Reply, document_reply, prediction_row
 from pvminer_fast.annotations.prompts import Prompter
+from pvminer_fast.annotations.spans import Place
+from pvminer_fast.annotations.windows import is_document, windows
 from pvminer_fast.config.pipeline import VoteRule
 from pvminer_fast.errors import UserError
 from pvminer_fast.inference.endpoint import Endpoint
@@ -75,9 +78,39 @@ def ask(
 
     messages = waiting()
     if first := list(islice(messages, 1)):
-        replies = predictor.replies(chain(first, messages), prompter)
+        answer = partial(_by_window, predictor) if prompter.window else predictor.replies
+        replies = answer(chain(first, messages), prompter)
         for index, reply in tqdm(replies, "predict", total, unit="message", mininterval=1):
             yield asked[index], reply
             under_way.remove(asked.pop(index).key)
     if refusals:
         raise UserError(f"{refusals[0]} The replies so far are kept, and the same command then continues.")
+
+
+def _by_window(predictor: Predictor, messages: Iterable[Message], prompter: Prompter) -> Iterator[tuple[int, Reply]]:
+    """As `predictor.replies`, but a long document is asked in windows, and answered when all of them are."""
+    asked: dict[int, tuple[int, Place]] = {}
+    documents: dict[
+        int, tuple[str, int, list[tuple[Place, Reply]]]
+    ] = {}  # the text, and its windows: how many, and those done
+
+    def parts() -> Iterator[Message]:
+        numbers = count()
+        for index, message in enumerate(messages):
+            own = list(windows(message, prompter.window))
+            if is_document(message, prompter.window):
+                documents[index] = message.text, len(own), []
+            for place, window in own:
+                asked[next(numbers)] = index, place
+                yield window
+
+    for number, reply in predictor.replies(parts(), prompter):
+        index, place = asked.pop(number)
+        if index not in documents:
+            yield index, reply
+            continue
+        text, size, done = documents[index]
+        done.append((place, reply))
+        if len(done) == size:
+            del documents[index]
+            yield index, document_reply(text, sorted(done, key=lambda each: each[0]))

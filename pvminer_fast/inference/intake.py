@@ -1,13 +1,13 @@
 """The input of a job that writes a file."""
 
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import chain, count, islice
 
 from pvminer_fast.annotations.messages import Message, stream_messages
 from pvminer_fast.annotations.prompts import Prompter
-from pvminer_fast.annotations.tables import Data
+from pvminer_fast.annotations.tables import Row
 from pvminer_fast.inference.asking import Entry, Predictor, check_prompt, keys_for
 from pvminer_fast.inference.scratch import Shelf
 
@@ -17,10 +17,12 @@ _CHUNK = 1000  # messages that are read and checked together
 class Intake:
     """The data is read once, and no further than it is needed. What has been read is on disk."""
 
-    def __init__(self, predictor: Predictor, data: Data, prompter: Prompter, database: sqlite3.Connection) -> None:
+    def __init__(
+        self, predictor: Predictor, rows: Iterable[Row], prompter: Prompter, database: sqlite3.Connection
+    ) -> None:
         self._predictor, self._prompter, self.ended = predictor, prompter, False
         self._messages, self._keys = Shelf[Message](database, "messages"), Shelf[str](database, "keys")
-        self._unread = stream_messages(data, self._messages)
+        self._unread = (message for message, _ in stream_messages(rows, self._messages, prompter.context))
 
     @cached_property
     def _key_of(self) -> Callable[[Message], str]:  # not before the first rows have passed, as it reads the weights

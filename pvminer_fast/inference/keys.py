@@ -6,6 +6,7 @@ import xxhash
 
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.prompts import Prompter, with_system
+from pvminer_fast.annotations.windows import is_document
 from pvminer_fast.files.digests import digest
 from pvminer_fast.inference.grammar import Choices
 
@@ -26,6 +27,7 @@ class Keys:
             self._after[opening] = xxhash.xxh3_128(json.dumps([self._identity, chat]).removesuffix(_CLOSING).encode())
         state = self._after[opening].copy()
         state.update((json.dumps(rest)[1:-1] + _CLOSING).encode())
-        key = state.hexdigest()
+        key, window = state.hexdigest(), self._prompter.window
+        key = digest(key, window) if is_document(message, window) else key
         # A prompt need not show the constraints.
         return digest(key, Choices.of(message, self._prompter.codebook)) if self._constrained else key

@@ -13,7 +13,7 @@ from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.outputs import check_output
 from pvminer_fast.annotations.predictions import Reply, stored_reply
 from pvminer_fast.annotations.prompts import Prompter
-from pvminer_fast.annotations.tables import Data, json_line, source_of
+from pvminer_fast.annotations.tables import Columns, Data, json_line, read_rows, source_of
 from pvminer_fast.annotations.triples import serialise
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.locks import lock_file
@@ -23,7 +23,7 @@ from pvminer_fast.inference.endpoint import Endpoint
 from pvminer_fast.inference.intake import Intake
 from pvminer_fast.inference.progress import Progress
 from pvminer_fast.inference.scratch import scratch_beside
-from pvminer_fast.inference.votes import vote
+from pvminer_fast.inference.votes import vote_again
 
 CHECKED_FIRST = 20_000  # messages that are read before any is asked, so that a mistake in a small file costs no wait
 _NO_TRIPLES = Reply(serialise(()), False)  # the reply to a blank text
@@ -50,7 +50,13 @@ def predict_messages(predictor: Predictor, messages: Sequence[Message], prompter
 
 
 def predict_file(
-    predictor: Predictor, data: Data, prompter: Prompter, output: Path, *, overwrite: bool = False
+    predictor: Predictor,
+    data: Data,
+    prompter: Prompter,
+    output: Path,
+    *,
+    overwrite: bool = False,
+    columns: Columns | None = None,
 ) -> Predictions:
     """Write the predictions for `data` to `output`, keeping those already there for the same model and prompt.
 
@@ -60,7 +66,7 @@ def predict_file(
     check_output(output, "key", [source_of(data)])
     try:
         with lock_file(output), scratch_beside(output) as database:
-            given = Intake(predictor, data, prompter, database)
+            given = Intake(predictor, read_rows(data, columns), prompter, database)
             while len(given) < CHECKED_FIRST and given.read():
                 pass
             with open_private(output) as writer, output.open("rb") as reader:
@@ -106,10 +112,9 @@ def _line(entry: Entry, progress: Progress, prompter: Prompter, predictor: Predi
     line, written_for = progress.find(entry.key)
     if written_for == entry.position:
         return line
-    reply = stored_reply(json.loads(line))
-    return json_line(
-        entry.row(vote(reply.samples, prompter.codebook, predictor.rule) if reply.samples else reply, prompter)
-    )
+    if (reply := stored_reply(json.loads(line))).samples or reply.windows:
+        reply = vote_again(reply, entry.message.text, prompter.codebook, predictor.rule)
+    return json_line(entry.row(reply, prompter))
 
 
 def _rows_in(path: Path) -> Iterator[dict[str, Any]]:

@@ -7,7 +7,7 @@ from itertools import combinations
 
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.matching import all_comparable
-from pvminer_fast.annotations.predictions import Reply
+from pvminer_fast.annotations.predictions import Reply, document_reply
 from pvminer_fast.annotations.tallies import tally
 from pvminer_fast.annotations.triples import Triple, parse_output, serialise
 from pvminer_fast.config.pipeline import AGREEMENT, VoteRule
@@ -33,6 +33,13 @@ def vote(samples: Sequence[Reply], codebook: Codebook, rule: VoteRule = AGREEMEN
     kept = sorted((triple for triple, share in shares.items() if share >= rule), key=lambda one: _place(one, answers))
     cut_off = 2 * sum(bool(sample.cut_off) for sample in samples) > len(samples)
     return Reply(serialise(kept), cut_off, {triple: shares[triple] for triple in kept}, tuple(samples))
+
+
+def vote_again(reply: Reply, text: str, codebook: Codebook, rule: VoteRule) -> Reply:
+    """On a stored reply's samples, if it has any. A document's are those of its windows."""
+    if reply.windows:
+        return document_reply(text, [(place, vote_again(own, "", codebook, rule)) for place, own in reply.windows])
+    return vote(reply.samples, codebook, rule) if reply.samples else reply
 
 
 def _agreement(counts: Counter[_Answer], codebook: Codebook) -> dict[_Answer, Fraction]:

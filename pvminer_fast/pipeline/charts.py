@@ -4,17 +4,20 @@ import base64
 import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, ScalarFormatter
+from matplotlib.transforms import Bbox
 
 from pvminer_fast.annotations.confusions import Counts
 from pvminer_fast.annotations.scores import Score
 
 COLOURS = ("#6b7280", "#0b69c7")  # SFT or training, then preference training or validation
-_HEAT_MAP_LABELS = 15
+_HEAT_MAP_LABELS, _NAME_LENGTH = 15, 32
 # Labels are the user's text: a `$` in one is no formula, and the browser's fonts draw any script.
 styled = rc_context(
     {
@@ -45,7 +48,7 @@ def _as_address(figure: Figure) -> str:
 @styled
 def f1_against_frequency(frequency: Mapping[str, int], scores: Mapping[str, Mapping[str, Score]]) -> str:
     """A point for each label and model, and a line between a label's points."""
-    figure = Figure(figsize=(4.8, 3.2))
+    figure = Figure(figsize=(9.6, 2.8 + 0.07 * min(40, len(frequency))))
     axes = figure.subplots()
     labels = [label for label, score in next(iter(scores.values())).items() if score.gold]
     counts = [frequency.get(label, 0) for label in labels]
@@ -59,7 +62,41 @@ def f1_against_frequency(frequency: Mapping[str, int], scores: Mapping[str, Mapp
     axes.xaxis.set_major_formatter(ScalarFormatter())
     axes.xaxis.set_minor_formatter(NullFormatter())
     figure.legend(loc="outside upper center", ncols=2)
+    _name_points(figure, axes, list(zip(labels, counts, f1s[-1], strict=True)))
     return _as_address(figure)
+
+
+def _name_points(figure: Figure, axes: Axes, points: Sequence[tuple[str, int, float]]) -> None:
+    """Each name goes to the nearest height at which it covers no other name and no point."""
+    figure.draw_without_rendering()
+    frame, step = axes.get_window_extent(), 10 * figure.dpi / 72
+    spots = [axes.transData.transform(point[1:]) for point in points]
+    taken = [Bbox.from_bounds(x - 4, y - 4, 8, 8) for x, y in spots]
+    for (label, *point), (x, y) in zip(points, spots, strict=True):
+        name = label if len(label) <= _NAME_LENGTH else label[: _NAME_LENGTH - 1] + "\u2026"
+        options = (
+            (
+                lines,
+                gap,
+                Bbox.from_bounds(min(x + gap, x + gap + width), y + (lines - 0.5) * step, abs(width), 0.98 * step),
+            )
+            for lines in sorted(range(-40, 41), key=abs)
+            for gap, width in ((9, 0.47 * step * len(name)), (-9, -0.47 * step * len(name)))
+        )
+        inside = [each for each in options if frame.contains(*each[2].min) and frame.contains(*each[2].max)]
+        if free := next((each for each in inside if not each[2].count_overlaps(taken)), None):
+            lines, gap, box = free
+            taken.append(box)
+            side, line = "left" if gap > 0 else "right", {"arrowstyle": "-", "color": "#d1d5db", "lw": 0.6}
+            style: dict[str, Any] = {
+                "ha": side,
+                "va": "center",
+                "size": 8,
+                "arrowprops": line | {"relpos": (gap < 0, 0.5)} if lines else None,
+            }
+            axes.annotate(
+                name, (point[0], point[1]), (0.72 * gap, 10 * lines), textcoords="offset points", **style
+            ).set_in_layout(False)
 
 
 @styled

@@ -9,13 +9,15 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from pvminer_fast.annotations.agreement import Agreement
 from pvminer_fast.annotations.blocks import in_blocks
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.example import Example, content_of
 from pvminer_fast.annotations.examples import MessageFile, read_examples
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.near_copies import families
-from pvminer_fast.annotations.triples import NO_SUB_CODE, Triple, parse_output
+from pvminer_fast.annotations.sources import Split
+from pvminer_fast.annotations.triples import Triple, label_of, parse_output
 from pvminer_fast.batching.dataset import prepare_examples, training_tokenizer
 from pvminer_fast.batching.tokens import TokenizedExample
 from pvminer_fast.config import Config
@@ -38,6 +40,7 @@ class Lengths(BaseModel):
 class SplitFindings(BaseModel):
     messages: int
     without_triples: int
+    examples: int | None = None  # more than the messages, where long ones are cut into windows
     pairs: int
     labels: dict[str, int]  # triples by "Code: Sub-code"
     prompt_tokens: Lengths
@@ -51,23 +54,25 @@ class Findings(Record):
     tokens_pairwise: float  # a step
     tokens_computed: float
     warnings: list[str]
+    agreement: Agreement | None = None
 
 
 def check(config: Config, ranks: int = 1) -> Findings:
     """Read and tokenise the data as training would. What would stop training raises the same UserError here."""
     codebook = Codebook.load(config.data.codebook)
-    paths = {name: path for name in ("train", "validation", "test") if (path := getattr(config.data, name))}
-    files = {name: read_examples(path, config, config.data.group_by) for name, path in paths.items()}
+    paths = {name: path for name in ("train", "validation", "test") if (path := config.data.named(name))}
+    files = {name: read_examples(None, config, name, grouped=True) for name in paths}
     annotated = {name: file.messages for name, file in files.items() if isinstance(file, MessageFile)}
     messages = {name: annotated.get(name) or list(map(_as_message, file)) for name, file in files.items()}
     tokenizer = training_tokenizer(config, files["train"])
-    examples = {name: prepare_examples(files[name], config, tokenizer, str(path)) for name, path in paths.items()}
+    examples = {name: prepare_examples(files[name], config, tokenizer, path) for name, path in paths.items()}
     splits = {name: _describe(messages[name], examples[name], codebook) for name in paths}
     saving = token_saving(examples["train"], config, ample_arranger(config, tokenizer.source, ranks))
     is_chat = "train" not in annotated and not any(message.triples for message in messages["train"])
     return Findings(
         splits=splits,
         ranks=ranks,
+        agreement=Agreement.of([message for own in annotated.values() for message in own], codebook),
         tokens_pairwise=saving.pairwise,
         tokens_computed=saving.computed,
         warnings=[
@@ -81,6 +86,13 @@ def check(config: Config, ranks: int = 1) -> Findings:
     )
 
 
+def agreement_in(config: Config) -> Agreement | None:
+    """Whether or not the config says how to settle disagreement."""
+    data, codebook = config.data.model_copy(update={"disagreement": "first"}), Codebook.load(config.data.codebook)
+    splits = (Split(data, name).messages(codebook, ()) for name in ("train", "validation", "test"))
+    return Agreement.of([message for own in splits for message in own], codebook)
+
+
 def _as_message(example: Example) -> Message:
     triples, query = parse_output(content_of(example.chosen)).triples, in_blocks(content_of(example.prompt[-1]))
     return Message(example.id, "", triples, None, query, place=example.id)
@@ -88,21 +100,27 @@ def _as_message(example: Example) -> Message:
 
 def _describe(messages: list[Message], examples: list[TokenizedExample], codebook: Codebook) -> SplitFindings:
     names = {
-        (code, sub_code): code if sub_code == NO_SUB_CODE else f"{code}: {sub_code}"
+        (code, sub_code): label_of(code, sub_code)
         for code in codebook.codes
         for sub_code in codebook.sub_codes_of(code)
     }
-    triples = [(message, triple) for message in messages for triple in message.triples]
+    triples = [triple for message in messages for triple in message.triples]
     labels = Counter(dict.fromkeys(names.values(), 0))
-    labels.update(names.get(triple[:2], "(not in the codebook)") for _, triple in triples)
+    labels.update(names.get(triple[:2], "(not in the codebook)") for triple in triples)
     return SplitFindings(
         messages=len(messages),
+        examples=len(examples),
         without_triples=sum(not message.triples for message in messages),
         pairs=sum(len(example.answers) - 1 for example in examples),
         labels=labels,
         prompt_tokens=Lengths.of([example.prompt_length for example in examples]),
         answer_tokens=Lengths.of([len(example.answers[0].ids) for example in examples]),
-        spans_not_in_message=[message.place for message, triple in triples if not message.contains(triple.span)],
+        spans_not_in_message=[
+            one.place
+            for one in messages
+            for triple, start in one.marks
+            if start is None and not one.contains(triple.span)
+        ],
     )
 
 
@@ -131,7 +149,9 @@ def _conflicts(messages: dict[str, list[Message]]) -> Iterator[str]:
         versions: dict[object, dict[frozenset[Triple], str]] = {}  # the first place of each set of labels of a text
         for message in own:
             labels = frozenset(one._replace(span=" ".join(one.span.casefold().split())) for one in message.triples)
-            versions.setdefault((hash(message.wording), message.direction), {}).setdefault(labels, message.place)
+            versions.setdefault((hash(message.wording), message.direction, message.context), {}).setdefault(
+                labels, message.place
+            )
         if found := [" against ".join([*places.values()][:2]) for places in versions.values() if len(places) > 1]:
             yield f"{len(found)} text(s) of {name} have conflicting labels: {_some(found)}."
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from pvminer_fast.config import Config, ObjectiveConfig, PairsConfig, TrainingConfig
 from pvminer_fast.config.arms import BASELINE, Arm
 from pvminer_fast.config.schema import Section, merge, validate
+from pvminer_fast.errors import UserError
 from pvminer_fast.files.digests import digest
 from pvminer_fast.files.writing import write_text
 from pvminer_fast.pipeline.comparison import Comparison, Trial
@@ -29,6 +30,8 @@ OUTPUTS = {
 
 def compare(config: Config) -> Comparison:
     """Train and score whatever is not finished. The tables and the plot are rewritten after each seed."""
+    if config.split.folds:
+        raise UserError("`split.folds` is for `run`. Leave it out, and give `compare.seeds` for several trainings.")
     arms = {name: arm_settings(config, name, arm) for name, arm in config.compare.arms.items()}
     splits = read_splits(config)  # under `seed`, so that every seed is scored on the same messages
     trials: dict[int, dict[str, dict[str, Trial]]] = {}

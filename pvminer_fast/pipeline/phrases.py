@@ -22,3 +22,7 @@ def gain(difference: Difference | None) -> str:
     if difference is None:
         return "-"
     return "{:+z.1f} ({:+z.1f} to {:+z.1f})".format(*(100 * share for share in (difference.f1, *difference.interval)))
+
+
+def decimal(value: float | None) -> str:
+    return "-" if value is None else f"{value:z.2f}"

@@ -46,7 +46,9 @@ class SharedModel:
             else:
                 self._local.switch(str(model), base, decoding)
             self._local.watch = watch
-            prompter = self._local.prompt.prompter(Codebook.load(settings.codebook), settings.template, settings.system)
+            prompter = self._local.prompt.prompter(
+                Codebook.load(settings.codebook), settings.template, settings.system, settings.window or 0
+            )
             predict_file(self._local, data, prompter, output, overwrite=True)
 
     def close(self) -> None:

@@ -14,11 +14,12 @@ from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.confusions import count_confusions
 from pvminer_fast.annotations.matching import all_comparable
 from pvminer_fast.annotations.messages import Message, read_messages
+from pvminer_fast.annotations.metrics import in_sections
 from pvminer_fast.annotations.predictions import read_replies
 from pvminer_fast.annotations.scores import METRICS
 from pvminer_fast.annotations.triples import Triple, parse_output
 from pvminer_fast.config import Config
-from pvminer_fast.pipeline import charts, phrases
+from pvminer_fast.pipeline import charts, opening, phrases
 from pvminer_fast.pipeline.check import Findings
 from pvminer_fast.pipeline.results import HELD_OUT, Results, data_name, predictions_name
 from pvminer_fast.pipeline.timing import read_timing
@@ -36,15 +37,16 @@ _CURVES = {
 
 
 def render_report(folder: Path, results: Results, config: Config, codebook: Codebook) -> str:
+    assert results.overview
     messages = {split: read_messages(folder / data_name(split), codebook) for split in ("train", *HELD_OUT)}
 
-    def predicted(model: str, split: str) -> list[tuple[Triple, ...]]:
+    def predicted(model: str, split: str) -> list[tuple[Message, tuple[Triple, ...]]]:
         replies = read_replies(folder / predictions_name(model, split), messages[split], same_file=True)
-        return [all_comparable(parse_output(reply.output).triples, codebook) for reply in replies]
+        parts = zip(*in_sections(messages[split], replies), strict=True)
+        return [(message, all_comparable(parse_output(reply.output).triples, codebook)) for message, reply in parts]
 
-    gold = [message.triples for message in messages["validation"]]
     confusions = {
-        model.title: count_confusions(zip(gold, predicted(name, "validation"), strict=True), codebook)
+        model.title: count_confusions(((one.triples, given) for one, given in predicted(name, "validation")), codebook)
         for name, model in results.models.items()
     }
     environment = jinja2.Environment(
@@ -54,7 +56,12 @@ def render_report(folder: Path, results: Results, config: Config, codebook: Code
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"percent": phrases.percent, "with_interval": phrases.with_interval, "gain": phrases.gain}
+    environment.filters |= {
+        "percent": phrases.percent,
+        "with_interval": phrases.with_interval,
+        "gain": phrases.gain,
+        "decimal": phrases.decimal,
+    }
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text
         levels = [
@@ -67,9 +74,14 @@ def render_report(folder: Path, results: Results, config: Config, codebook: Code
             )
             for field, name in enumerate(("code", "sub_code"))
         ]
-    mistakes = _mistakes(messages["test"], predicted(results.exported, "test"), codebook)
+    mistakes = _mistakes(predicted(results.exported, "test"), codebook)
     return environment.get_template("report.html.jinja").render(
         results=results,
+        overview=results.overview,
+        exported=opening.what_was_exported(results, config.model, len(messages["train"])),
+        how_good=list(opening.how_good(results.overview)),
+        doubts=list(opening.doubts(results.overview)),
+        meanings=opening.MEANINGS,
         config=config,
         findings=Findings.load(folder / "check.json"),
         metrics=METRICS,
@@ -106,10 +118,8 @@ def _curves(folder: Path) -> dict[str, str]:
     return {title: charts.curve(name, training, validation) for name, title in _CURVES.items() if name in logged}
 
 
-def _mistakes(
-    messages: list[Message], predicted: list[tuple[Triple, ...]], codebook: Codebook
-) -> Iterator[dict[str, Any]]:
-    for message, given in zip(messages, predicted, strict=True):
+def _mistakes(predicted: list[tuple[Message, tuple[Triple, ...]]], codebook: Codebook) -> Iterator[dict[str, Any]]:
+    for message, given in predicted:
         gold = all_comparable(message.triples, codebook)
         missed = [triple for triple in gold if triple not in given]
         wrong = [triple for triple in dict.fromkeys(given) if triple not in gold]

@@ -6,6 +6,7 @@ from pvminer_fast.annotations.scores import Difference, Evaluation
 from pvminer_fast.config import ObjectiveConfig
 from pvminer_fast.config.pipeline import VoteRule
 from pvminer_fast.files.records import Record
+from pvminer_fast.pipeline.overview import Overview
 from pvminer_fast.pipeline.phrases import percent
 
 HELD_OUT = ("validation", "test")
@@ -60,6 +61,7 @@ class Results(Record):
     models: dict[str, ModelScores]  # `sft`, then the later stage if there is one
     margin: float = 0.0  # what the later stage must gain in merit
     vote: VoteScores | None = None
+    overview: Overview | None = None
 
     @property
     def later(self) -> str | None:

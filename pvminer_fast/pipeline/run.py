@@ -1,5 +1,6 @@
 """The whole method, stage by stage, ending with the model that did best on validation."""
 
+import logging
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
@@ -13,10 +14,14 @@ from pvminer_fast.files.storage import remove
 from pvminer_fast.files.writing import write_bytes, write_text
 from pvminer_fast.pipeline.choice import best, margin, winner
 from pvminer_fast.pipeline.comparison import Trial
+from pvminer_fast.pipeline.ledger import Ledger
+from pvminer_fast.pipeline.overview import Tested, overview
 from pvminer_fast.pipeline.predicting import DECODING, FIRST_REPLY
 from pvminer_fast.pipeline.results import HELD_OUT, ModelScores, Results, VoteScores, later_stage, predictions_name
-from pvminer_fast.pipeline.stages import SHARED_OUTPUTS, Stages, open_ledger, read_splits
+from pvminer_fast.pipeline.stages import SHARED_OUTPUTS, Splits, Stages, open_ledger, read_folds
 from pvminer_fast.pipeline.voting import choose_vote, voted
+
+log = logging.getLogger(__name__)
 
 
 class _Choice(NamedTuple):
@@ -34,13 +39,26 @@ def outputs(config: Config) -> list[str]:
 
 def run(config: Config) -> Results:
     """Run every stage that is not finished, and return the scores."""
-    splits = read_splits(config)
-    with open_ledger(config, outputs(config)) as ledger, closing(_Run(config, splits, ledger)) as stages:
-        return stages.run()
+    first, *others = read_folds(config)
+    with open_ledger(config, outputs(config)) as ledger:
+        folds = [_run_fold(config, number, splits, ledger) for number, splits in enumerate(others, 2)]
+        with closing(_Run(config, first, ledger)) as stages:
+            return stages.run(folds)
+
+
+def _run_fold(config: Config, number: int, splits: Splits, ledger: Ledger) -> Tested:
+    """The first fold is the run itself. Each other one has a folder, and stops before the vote and the export."""
+    log.info("Fold %d of %d", number, config.split.folds)
+    config = config.model_copy(update={"output_dir": ledger.folder / f"fold-{number}"})
+    with open_ledger(config, outputs(config)) as own, closing(_Run(config, splits, own)) as stages:
+        own.weights = ledger.weights = ledger.weights | own.weights
+        tested = stages.tested(stages.train_and_score()[1])
+    ledger.restart_watch()  # the fold's own ledger has its seconds
+    return tested
 
 
 class _Run(Stages):
-    def run(self) -> Results:
+    def train_and_score(self) -> tuple[dict[str, _Choice], Results]:
         config = self.config
         self.check()
         chosen = {"sft": self._choose("sft", self.train_sft(config), winner)}
@@ -48,7 +66,16 @@ class _Run(Stages):
             chosen[later] = self._choose(later, self.train_further(later, config, chosen["sft"].model), best)
         for name, choice in reversed(chosen.items()):  # the last model is loaded still
             self.predict(name, choice.model, "test")
-        results = self._evaluate(chosen)
+        return chosen, self._evaluate(chosen)
+
+    def tested(self, results: Results) -> Tested:
+        replies = self.replies("test", self.predictions(results.exported, "test"))
+        return Tested(self.splits["train"], self.splits["test"], replies)
+
+    def run(self, folds: list[Tested]) -> Results:
+        config, (chosen, results) = self.config, self.train_and_score()
+        everything = [message for messages in self.splits.values() for message in messages]
+        results.overview = overview([self.tested(results), *folds], everything, self.prompter.codebook)
         model = chosen[results.exported].model
         if samples := config.predict.samples:
             results.vote = self._vote(results.exported, model, samples)

@@ -4,18 +4,18 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from pvminer_fast.annotations import files
-from pvminer_fast.annotations.conversations import holds_pairs
 from pvminer_fast.annotations.examples import prompter_for
-from pvminer_fast.annotations.messages import Message, messages_from
+from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.outputs import write_rows
-from pvminer_fast.annotations.predictions import read_replies
-from pvminer_fast.annotations.splits import split_messages
-from pvminer_fast.annotations.tables import read_rows, resolve
+from pvminer_fast.annotations.predictions import Reply, read_replies
+from pvminer_fast.annotations.sources import Split
+from pvminer_fast.annotations.splits import in_folds, split_messages
+from pvminer_fast.annotations.tables import resolve
+from pvminer_fast.annotations.windows import is_document
 from pvminer_fast.config import Config, ObjectiveConfig, PairsConfig, PredictConfig
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.digests import digest, file_digest, remembered_digests
@@ -47,27 +47,41 @@ Splits = Mapping[str, list[Message]]
 
 def read_splits(config: Config) -> Splits:
     """The three splits. One that the config does not name is held out from `data.train`."""
+    return read_folds(config)[0]
+
+
+def read_folds(config: Config) -> list[Splits]:
+    """The splits once, or with `split.folds` once for each fold as the test set."""
     splits, prompter = {}, prompter_for(config)
-    for name in SPLITS:
-        if path := getattr(config.data, name):
-            rows = read_rows(path)
-            if holds_pairs(first := next(rows)):
-                raise UserError(f"{path} holds pairs, and this needs annotated messages. Use `pvminer-fast train`.")
-            splits[name] = messages_from(chain([first], rows), prompter.codebook, group_by=config.data.group_by)
+    for name in filter(config.data.files, SPLITS):
+        if (split := Split(config.data, name)).holds_pairs:
+            path = config.data.named(name)
+            raise UserError(f"{path} holds pairs, and this needs annotated messages. Use `pvminer-fast train`.")
+        splits[name] = split.messages(prompter.codebook, prompter.context)
     directed = {name: {message.direction is not None for message in own} for name, own in splits.items()}
     if directed["train"] == {True} and {False} in directed.values() and prompter.varies_with_direction:
         lacking = next(name for name, seen in directed.items() if seen == {False})
         raise UserError(f"data.{lacking} has no TO_PAT_YN, which every prompt of data.train shows. Add the column.")
-    if shares := {name: share for name, share in config.split if name not in splits}:
-        splits |= split_messages(splits["train"], shares, config.seed)
-    return splits
+    if not (count := config.split.folds):
+        return [_completed(splits, config)]
+    folded = list(zip(splits["train"], in_folds(splits["train"], count, config.seed), strict=True))
+    parts = (
+        {name: [message for message, own in folded if (own == fold) == (name == "test")] for name in ("train", "test")}
+        for fold in range(count)
+    )
+    return [_completed(splits | own, config) for own in parts]
+
+
+def _completed(splits: dict[str, list[Message]], config: Config) -> Splits:
+    shares = {name: share for name, share in config.split.shares.items() if name not in splits}
+    return splits | split_messages(splits["train"], shares, config.seed) if shares else splits
 
 
 @contextmanager
 def open_ledger(config: Config, outputs: Iterable[str]) -> Iterator[Ledger]:
     """Hold `output_dir` against other runs, once sure that writing `outputs` there harms no file."""
     data, folder = config.data, config.output_dir.absolute()
-    inputs = [data.train, data.validation, data.test, data.codebook, data.template, config.model]
+    inputs = [*data.inputs, data.codebook, data.template, config.model]
     prepare_process(config)
     with lock_folder(folder), remembering():
         ledger = Ledger(folder)
@@ -83,7 +97,7 @@ class Stages:
         for name, messages in splits.items():
             rows = [message.as_row() for message in messages]
             paths[name] = ledger.stage(data_name(name), digest(rows), partial(write_rows, rows=rows))
-        data = config.data.model_copy(update=paths | {"group_by": config.data.group_by and "group"})
+        data = config.data.model_copy(update=paths | {"group_by": config.data.group_by and "group", "documents": None})
         self.config = config.model_copy(update={"data": data})
         self._model = SharedModel(self.config)
         self._trials: dict[tuple[str, str], Trial] = {}
@@ -95,6 +109,9 @@ class Stages:
     @cached_property
     def prompt_key(self) -> str:
         settings = self.config.data.model_dump(include={"system", "max_tokens", "too_long"})
+        window = self.prompter.window  # which changes nothing where no text is as long
+        if any(is_document(message, window) for messages in self.splits.values() for message in messages):
+            settings["window"] = window
         return digest(self.prompter.codebook.model_dump_json(), self.prompter.source, settings)
 
     def split(self, name: str) -> Path:
@@ -145,7 +162,7 @@ class Stages:
 
     def _train(self, name: str, config: Config) -> Path:
         source = ModelSource.resolve(config.model, config.base_model)
-        inputs = self._digest(source), file_digest(config.data.train), self.prompt_key
+        inputs = self._digest(source), file_digest(*config.data.files("train")), self.prompt_key
         # A base is known by its contents. Version 1 of the ledger also has keys with the name that it had then.
         saved = self.ledger.folder / name / "adapter" / ADAPTER_CONFIG
         names = ["", source.base_name, *([read_json(saved).get("base_model_name_or_path")] if saved.exists() else [])]
@@ -177,12 +194,14 @@ class Stages:
 
         return self.ledger.stage(predictions_name(name, split), self.prediction_key(model, split, decoding), work)
 
+    def replies(self, split: str, predictions: Path) -> list[Reply]:
+        return read_replies(predictions, self.splits[split], same_file=True)
+
     def trial(self, split: str, predictions: Path) -> Trial:
         """Equal predictions are scored once."""
         key, messages = (split, file_digest(predictions)), self.splits[split]
         if key not in self._trials:
-            replies = read_replies(predictions, messages, same_file=True)
-            self._trials[key] = Trial.of(messages, replies, self.prompter.codebook)
+            self._trials[key] = Trial.of(messages, self.replies(split, predictions), self.prompter.codebook)
         return self._trials[key]
 
     def _pairs(self, pairs: PairsConfig, name: str) -> Path:

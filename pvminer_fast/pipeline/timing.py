@@ -45,9 +45,9 @@ class Timing(BaseModel):
 
 
 def read_timing(output_dir: str | PathLike[str]) -> Timing:
-    """The seconds of every start in this folder. Those of a comparison's seeds are added up."""
+    """The seconds of every start in this folder. Those of a comparison's seeds, or of a run's folds, are added up."""
     folder = Path(output_dir).expanduser()
-    if not (paths := [*sorted(folder.glob(f"seed-*/{LEDGER_FILE}")), *folder.glob(LEDGER_FILE)]):
+    if not (paths := [path for part in ("seed-*/", "fold-*/", "") for path in sorted(folder.glob(part + LEDGER_FILE))]):
         raise UserError(f"{folder} has no {LEDGER_FILE}. Give the `output_dir` of a `run` or a `compare`.")
     stages: dict[str, dict[str, float]] = {}
     untimed = []

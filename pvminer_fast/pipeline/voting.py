@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from pvminer_fast.annotations.predictions import read_samples
+from pvminer_fast.annotations.predictions import stored_replies
 from pvminer_fast.config.pipeline import AGREEMENT, VoteRule
-from pvminer_fast.inference.votes import vote
+from pvminer_fast.inference.votes import vote_again
 from pvminer_fast.pipeline.comparison import Trial
 from pvminer_fast.pipeline.results import VOTED
 from pvminer_fast.pipeline.stages import Stages
@@ -27,10 +27,13 @@ def voted(name: str) -> str:
 def choose_vote(stages: Stages, name: str, model: Path, splits: Iterable[str]) -> Vote:
     """The file of validation samples keeps the config's rule, as every rule is tried on them."""
     settings, codebook = stages.config.predict, stages.prompter.codebook
-    drawn = read_samples(stages.predict(voted(name), model, "validation", settings))
+    drawn = stored_replies(stages.predict(voted(name), model, "validation", settings))
     rules: list[VoteRule] = [AGREEMENT, *_SHARES] if settings.vote == "auto" else [settings.vote]
+    messages, texts = stages.splits["validation"], [message.text for message in stages.splits["validation"]]
     tried = {
-        rule: Trial.of(stages.splits["validation"], [vote(own, codebook, rule) for own in drawn], codebook)
+        rule: Trial.of(
+            messages, [vote_again(*each, codebook, rule) for each in zip(drawn, texts, strict=True)], codebook
+        )
         for rule in rules
     }
     rule = max(tried, key=lambda rule: tried[rule].merit)

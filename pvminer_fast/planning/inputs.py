@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pvminer_fast.annotations.examples import holds_pairs, read_examples
-from pvminer_fast.annotations.tables import read_rows, resolve
+from pvminer_fast.annotations.examples import read_examples
+from pvminer_fast.annotations.sources import Split
+from pvminer_fast.annotations.tables import resolve
 from pvminer_fast.batching.steps import Examples
 from pvminer_fast.batching.tokens import TokenizedExample
 from pvminer_fast.config import Config, load_config
@@ -95,10 +96,10 @@ def describe_job(
         examples, whole_method = make_examples(generated, shape.vocabulary, count), generated.triples
         data = f"the `{workload}` workload"
     else:
-        examples, data = _read_examples(config), str(config.data.train)
+        examples, data = _read_examples(config), config.data.named("train")
         example_count, whole_method = len(examples), True
-    if resolve(config.data.train).is_file():
-        whole_method = not holds_pairs(next(read_rows(config.data.train)))
+    if all(resolve(path).exists() for path in config.data.files("train")):
+        whole_method = not Split(config.data, "train").holds_pairs
     if config.objective.uses_samples:
         examples = [with_samples(example, config.objective.samples) for example in examples]
     if config.quantize:
@@ -111,5 +112,5 @@ def describe_job(
 def _read_examples(config: Config) -> list[TokenizedExample]:
     from pvminer_fast.batching.dataset import prepare_examples, training_tokenizer
 
-    file = read_examples(config.data.train, config)
-    return prepare_examples(file, config, training_tokenizer(config, file), str(config.data.train))
+    file = read_examples(None, config)
+    return prepare_examples(file, config, training_tokenizer(config, file), config.data.named("train"))

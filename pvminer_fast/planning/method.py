@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
 from statistics import fmean
 
-from pvminer_fast.annotations.tables import read_rows, resolve
+from pvminer_fast.annotations.sources import Split
+from pvminer_fast.annotations.tables import resolve
 from pvminer_fast.config import ObjectiveConfig
 from pvminer_fast.costs.hardware import GIB, Cluster
 from pvminer_fast.costs.speed import Load, Speed
@@ -43,22 +43,24 @@ def plan_method(job: Job, cluster: Cluster, speed: Speed, second: Estimate) -> M
     on_node = cluster.gpus // cluster.nodes
     copies = on_node if needed == 1 else 1
 
-    def seconds(path: Path | None, share: float, samples: int = 1) -> float:
-        messages = sum(1 for _ in read_rows(path)) if path and resolve(path).is_file() else share * job.example_count
+    def seconds(split: str, samples: int = 1) -> float:
+        messages = config.split.shares[split] * job.example_count
+        if any(resolve(path).is_file() for path in config.data.files(split)):
+            messages = sum(1 for rows in Split(config.data, split).files for _ in rows)
         return _decoding_seconds(job, cluster, speed, math.ceil(messages / copies), samples)
 
-    splits = (config.data.validation, config.split.validation), (config.data.test, config.split.test)
-    validation, test = (seconds(*split) for split in splits)
+    splits, runs = ("validation", "test"), config.split.folds or 1
+    validation, test = map(seconds, splits)
     stages = [config.sft_training, *[config.training] * (config.objective.name != "sft")]
-    decoding = sum((stage.saved_adapters if config.lora else 1) * validation + test for stage in stages)
+    decoding = runs * sum((stage.saved_adapters if config.lora else 1) * validation + test for stage in stages)
     if config.predict.samples:
-        decoding += sum(seconds(*split, config.predict.samples) for split in splits)
+        decoding += sum(seconds(split, config.predict.samples) for split in splits)
     loads = len(stages) if config.lora else 2 * len(stages) - 1  # a whole SFT model is loaded again for the test
     return Method(
-        sft_hours=sft.hours,
-        second_stage_hours=second.hours * (len(stages) > 1),
+        sft_hours=runs * sft.hours,
+        second_stage_hours=runs * second.hours * (len(stages) > 1),
         prediction_hours=decoding / 3600,
-        loading_hours=loads * (_LOAD_SECONDS + weights / DISK_RATE) / 3600,
+        loading_hours=runs * loads * (_LOAD_SECONDS + weights / DISK_RATE) / 3600,
         prediction_gpus=needed,
         fits=sft.fits and second.fits and needed <= on_node,
     )

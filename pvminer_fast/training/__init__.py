@@ -12,17 +12,17 @@ def train(config: Config) -> Path:
 
     # The slow imports wait, so that a mistake in the data is reported first.
     from pvminer_fast.annotations.examples import read_examples
+    from pvminer_fast.training.trackers import check_installed
 
-    data = config.data
-    paths, train_file = (data.train, data.validation), read_examples(data.train, config)
-    rows = train_file, read_examples(data.validation, config) if data.validation else None
+    check_installed(config)
+    train_file = read_examples(None, config)
+    files = {"train": train_file, "validation": config.data.validation and read_examples(None, config, "validation")}
 
     from pvminer_fast.batching.dataset import prepare_examples, training_tokenizer
 
     tokenizer = training_tokenizer(config, train_file)
     examples, validation = (
-        [] if own is None else prepare_examples(own, config, tokenizer, str(path))
-        for path, own in zip(paths, rows, strict=True)
+        prepare_examples(own, config, tokenizer, config.data.named(name)) if own else [] for name, own in files.items()
     )
 
     from pvminer_fast.training.job import run_job

@@ -40,6 +40,7 @@ from pvminer_fast.training.reward_trainer import RewardTrainer
 from pvminer_fast.training.sampling import Sampler
 from pvminer_fast.training.saving import save_output
 from pvminer_fast.training.stopping import StopSignal, stop_signal
+from pvminer_fast.training.trackers import Trackers
 from pvminer_fast.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -199,9 +200,20 @@ def _train(
             for name in (names if ranks.rank() == 0 else [])
         }
 
+        trackers = None
+
+        def start_trackers() -> None:
+            nonlocal trackers
+            trackers = stack.enter_context(closing(Trackers(trainer.config)))
+
+        if trainer.config.report_to:
+            ranks.on_first(start_trackers)
+
         def record(name: str, figures: dict[str, float]) -> None:
             if name in logs:
                 logs[name].write(figures)
+            if trackers:
+                trackers.write(figures, "validation/" * (name == "validation"))
 
         validate = watch.part("validation")(trainer.validate)
         if trainer.validation and trainer.done == 0:

@@ -64,8 +64,7 @@ class OutputDir:
     def claim(self, identity: Mapping[str, Any], validation: Examples) -> Path | None:
         """Record this run, and return what it can go on from: its result, its last checkpoint or nothing."""
         earlier = read_record(self.path)
-        data = self.config.data
-        inputs = data.train, data.validation, data.test, self.config.model
+        inputs: list[str | Path] = [*self.config.data.inputs, self.config.model]
         for name in _OURS:
             refuse_overwrite(self.path / name, lambda _: bool(earlier), OTHER_OUTPUT_DIR, inputs)
         finished = [path for path in (self.path / "adapter", self.path / "model") if path.exists()]

@@ -90,7 +90,7 @@ def test_replies_are_found_by_id_or_in_order_and_cut_offs_are_recognised(tmp_pat
     by_id = [rows[1] | {"id": 2}, {"id": 3, "output": ""}, rows[0] | {"id": 1.0}]
     for written in (rows, by_id):
         replies = read_replies(write_jsonl(tmp_path / "a.jsonl", written), messages)
-        assert replies == [(answer(), False, {}, ()), ('{"results": [{', True, {}, ())]
+        assert replies == [Reply(answer(), False), Reply('{"results": [{', True)]
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_a_template_is_a_file_or_its_own_text(tmp_path):
     ("template", "cause"),
     [
         ("Label {text}", "leaves out the message"),
-        ("{{ message }}", "'message' is undefined"),
+        ("{{ message }}", "leaves out the message"),
         ("{{ text", "line 1"),
         ("{{ text.__class__.__mro__ }}", "unsafe"),
         ("{{ codebook.load('pv-miner') }}{{ text }}", "no attribute 'load'"),

@@ -1,7 +1,5 @@
 """Which rows are one message, and what happens where two of them disagree."""
 
-import json
-
 import pytest
 
 from pvminer_fast.annotations.codebook import Codebook
@@ -79,16 +77,8 @@ def test_blank_texts_of_a_sheet_to_predict_stay_apart():
     assert [one.text for one in read_messages(rows, None)] == ["", "Noted.", "", ""]
 
 
-@pytest.mark.parametrize("book", [BOOK, None])
-def test_a_label_studio_export_is_named(tmp_path, book):
-    task = {"id": 1, "data": {"text": MARKER}, "annotations": [{"result": []}]}
-    (tmp_path / "a.json").write_text(json.dumps([task]))
-    with pytest.raises(UserError, match=r"Label Studio export.*`text` with `annotations`"):
-        read_messages(tmp_path / "a.json", book)
-
-
-def test_label_studios_short_export_is_named():
-    assert "Label Studio export" in refusal([{"text": MARKER, "label": [], "annotation_id": 1, "lead_time": 2.5}])
+def test_label_studios_sheet_is_named():
+    assert "sheet from Label Studio" in refusal([{"text": MARKER, "label": [], "annotation_id": 1, "lead_time": 2.5}])
 
 
 @pytest.mark.parametrize("name", [1, None])

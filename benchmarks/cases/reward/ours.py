@@ -37,7 +37,7 @@ _FIGURES = ("sampling_seconds", "tokens/computed", "tokens/pairwise", "samples/d
 
 def _time_steps(row: Result, config: Config, length: int | None) -> None:
     """Without a `length`, the samples are scripted."""
-    tokenizer, path = ChatTokenizer.load(config.model), config.data.train
+    tokenizer, [path] = ChatTokenizer.load(config.model), config.data.files("train")
     examples = load_examples(path, config, tokenizer)
     with_pairs = load_examples(path, config.model_copy(update={"objective": ObjectiveConfig()}), tokenizer)
     scripts = {one.rest.tobytes(): [ids.tolist() for ids, _ in one.answers] for one in with_pairs}

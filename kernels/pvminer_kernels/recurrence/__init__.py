@@ -4,7 +4,8 @@ Within a chunk, the rule is a triangular system. From one chunk to the next it i
 one product for each level of chunks has to wait for another. These are PyTorch operators on every device.
 """
 
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import accumulate, pairwise, repeat
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from torch.autograd.function import once_differentiable
 from pvminer_kernels.recurrence.layout import Cuts, RecurrenceLayout
 
 __all__ = ["RecurrenceLayout", "gated_delta", "tree_convolution"]
+
+_CPU_VALUES = 2**20  # a CPU takes so many at a time, and then reuses the memory of their temporaries
+_FORGOTTEN = -25.0
 
 
 def tree_convolution(
@@ -50,6 +54,29 @@ def gated_delta(
     [tokens, heads]. `states` is [given, heads, key size, value size], by default 0.
     It returns the output and the kept states.
     """
+    key_heads, group = key.shape[1], value.shape[1] // key.shape[1]
+    step = max(1, _CPU_VALUES // value[:, :group].numel()) if value.is_cpu else key_heads
+    pieces = [tensor.split(step, 1) for tensor in (query, key)]
+    pieces += [tensor.split(step * group, 1) for tensor in (value, log_decay, rate)]
+    given = repeat(None) if states is None else states.split(step * group, 1)
+    outputs, kept = zip(*map(partial(_some_heads, layout), *pieces, given), strict=True)
+    return (outputs[0], kept[0]) if len(outputs) == 1 else (torch.cat(outputs, 1), torch.cat(kept, 1))
+
+
+def _fading(log_decay: Tensor) -> Tensor:
+    """exp, but 0 for what is far below fp32's precision. Its products would be subnormal, which a CPU is slow at."""
+    return torch.nn.functional.threshold(log_decay, _FORGOTTEN, -torch.inf).exp()
+
+
+def _some_heads(
+    layout: RecurrenceLayout,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    rate: Tensor,
+    states: Tensor | None,
+) -> tuple[Tensor, Tensor]:
     dtype, exact, heads = value.dtype, torch.promote_types(value.dtype, torch.float32), value.shape[1]
 
     def in_chunks(tensor: Tensor) -> Tensor:
@@ -60,8 +87,8 @@ def gated_delta(
     with torch.autocast(value.device.type, enabled=False):
         query, key, value, log_decay, rate = map(in_chunks, (query, key, value, log_decay[..., None], rate[..., None]))
         faded = log_decay.cumsum(2)  # since the chunk's start
-        between = (faded - faded.mT).tril().exp().tril()
-        system, sides = key @ key.mT * between * rate, torch.cat([value, key * faded.exp()], -1) * rate
+        between, faded = _fading((faded - faded.mT).tril()).tril(), _fading(faded)
+        system, sides = key @ key.mT * between * rate, torch.cat([value, key * faded], -1) * rate
         # What each token writes is `fresh` less `recalled` times the state that its chunk starts from.
         solved = torch.linalg.solve_triangular(system, sides, upper=False, unitriangular=True)
         fresh, recalled = solved.split([value.shape[3], key.shape[3]], -1)
@@ -69,7 +96,7 @@ def gated_delta(
         def up_to(cuts: Cuts) -> tuple[Tensor, Tensor]:
             """What is left at each cut of its chunk's first state, and of the keys that wrote to it."""
             left = between[cuts.chunks, :, cuts.places, :, None]
-            return faded[cuts.chunks, :, cuts.places, None].exp(), (key.index_select(0, cuts.chunks) * left).mT
+            return faded[cuts.chunks, :, cuts.places, None], (key.index_select(0, cuts.chunks) * left).mT
 
         size = layout.levels[0], heads, key.shape[3], value.shape[3]
         starts = value.new_zeros(size) if states is None else states.index_select(0, layout.roots).to(exact)
@@ -79,7 +106,7 @@ def gated_delta(
             maps = left * torch.eye(size[2], dtype=exact, device=left.device) - removed
             starts = _Scan.apply(maps, torch.cat([starts, added]), layout)
         written = fresh - recalled @ starts
-        output = (query * faded.exp()) @ starts + (query @ key.mT * between) @ written
+        output = (query * faded) @ starts + (query @ key.mT * between) @ written
         left, keys = up_to(layout.kept)
         kept = (keys @ written[layout.kept.chunks]).addcmul_(starts.index_select(0, layout.kept.chunks), left)
     return output.transpose(1, 2).flatten(0, 1).index_select(0, layout.outputs).to(dtype), kept

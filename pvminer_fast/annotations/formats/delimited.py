@@ -11,6 +11,7 @@ from typing import NamedTuple, TextIO
 from pvminer_fast.annotations.formats import limits
 from pvminer_fast.annotations.formats.grids import announce_titles, grid_records
 from pvminer_fast.annotations.formats.headers import (
+    Rename,
     continues_table,
     filled,
     is_header,
@@ -24,6 +25,7 @@ from pvminer_fast.errors import UserError
 
 _MARKS = ",;\t|"
 _NO_MARK = "\x1f"  # for a file of one column, whose commas all belong to the messages
+FORMULA = re.compile(r"['\s]*[=+\-@]")
 _SENTENCE = re.compile(r"[.?!]\s*$|\S( ++\S++){3}")  # its last mark, or four words
 
 
@@ -41,22 +43,39 @@ class _Cut(NamedTuple):
         return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
 
-def csv_records(path: Path) -> Records:
+def csv_records(path: Path, rename: Rename) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_CELL_CHARACTERS))
     with open_text(path) as stream:
-        tops = {mark: _top(stream, mark) for mark in _MARKS}
+        tops = {mark: _top(stream, mark, rename) for mark in _MARKS}
         header = _find_header(path, list(tops.values()))
         announce_titles(path, [cut.cells for cut in tops[header.mark][: header.number - 1]])
         rows = _rows(path, stream, header)
-        yield from grid_records(path, next(rows)[1], rows)
+        _, names = next(rows)
+        if "format_version" in names:  # we wrote it
+            names, rows = (
+                list(map(_unguarded, names)),
+                ((number, list(map(_unguarded, cells))) for number, cells in rows),
+            )
+        yield from grid_records(path, names, rows)
 
 
-def _top(stream: TextIO, mark: str) -> list[_Cut]:
+def guarded(cell: str) -> str:
+    """So that a spreadsheet takes it for text, and `csv_records` gives it back as it was."""
+    return "'" + cell if FORMULA.match(cell) else cell
+
+
+def _unguarded(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell
+
+
+def _top(stream: TextIO, mark: str, rename: Rename) -> list[_Cut]:
     stream.seek(0)
     reader, cuts, start = csv.reader(stream, delimiter=mark), [], 0
     with suppress(csv.Error):  # under the wrong separator, a quote can open a cell that never ends
         for number, cells in enumerate(islice(reader, limits.MAX_TITLE_ROWS), 1):
-            cuts.append(_Cut(mark, number, range(start, reader.line_num), [cell.replace('"', "") for cell in cells]))
+            cuts.append(
+                _Cut(mark, number, range(start, reader.line_num), [rename(cell.replace('"', "")) for cell in cells])
+            )
             start = reader.line_num
     return cuts
 

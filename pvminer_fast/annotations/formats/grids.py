@@ -27,7 +27,10 @@ def grid_records(path: Path, header: Sequence[Any], lines: Iterable[tuple[int, S
                 warn_once(f"{path}: a row that repeats the header is skipped.")
         elif filled(cells) or (len(names) == 1 and cells == [""]):  # an empty line has no cell, and `""` has one
             padded = [*cells, *[None] * (len(names) - len(cells))]
-            yield number, {name: _cell(name, cell) for name, cell in zip(names, padded, strict=False) if name}
+            yield (
+                number,
+                {str(own): _cell(name, cell) for own, name, cell in zip(header, names, padded, strict=False) if name},
+            )
 
 
 def _cell(name: str, cell: Any) -> Any:

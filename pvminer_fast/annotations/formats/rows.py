@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum
@@ -52,6 +52,7 @@ class Row:
     path: Path
     number: int  # as an editor or a spreadsheet shows it
     cells: dict[str, Any]
+    headers: Iterable[Any] = ()  # of the cells, as they are spelt
 
     def __contains__(self, column: str) -> bool:
         return fold(column) in self.cells
@@ -71,7 +72,7 @@ class Row:
         cells = {fold(str(name)): cell for name, cell in value.items()}
         if len(cells) < len(value):
             raise self.error(f"{what} has two fields whose names differ only in case or spacing. Keep one.")
-        return Row(self.path, self.number, cells)
+        return Row(self.path, self.number, cells, value)
 
     def text(self, column: str) -> str:
         """The cell as text: a blank is empty, and a whole number has no decimals."""
@@ -95,6 +96,12 @@ class Row:
         """The cell as an id or a group: trimmed, and without the `.0` that pandas gives a whole number."""
         name = self.text(column).strip()
         return name[:-2] if name.endswith(".0") and name[:-2].isdecimal() else name
+
+    def offset(self, column: str) -> int | None:
+        """The cell as a count of characters, if it is one."""
+        cell = self.cells.get(fold(column))
+        digits = str(cell).strip().removesuffix(".0") if isinstance(cell, int | float | str) else ""
+        return int(digits) if digits.isdecimal() and len(digits) < 12 else None
 
     def parsed(self, column: str) -> Any:
         """The cell's value, read as JSON where it is a string."""

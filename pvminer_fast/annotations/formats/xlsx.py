@@ -8,6 +8,7 @@ from typing import Any
 from pvminer_fast.annotations.formats import limits
 from pvminer_fast.annotations.formats.grids import announce_titles, grid_records
 from pvminer_fast.annotations.formats.headers import (
+    Rename,
     continues_table,
     filled,
     is_header,
@@ -21,7 +22,7 @@ from pvminer_fast.errors import UserError
 _Top = list[Sequence[Any]]  # a sheet's first rows
 
 
-def xlsx_records(path: Path) -> Records:
+def xlsx_records(path: Path, rename: Rename) -> Records:
     from pvminer_fast.annotations.workbooks import filled_rows, visible_sheets
 
     with (
@@ -29,7 +30,7 @@ def xlsx_records(path: Path) -> Records:
         visible_sheets(path) as sheets,
     ):
         tops = [list(sheet.iter_rows(max_row=limits.MAX_TITLE_ROWS, values_only=True)) for sheet in sheets]
-        chosen, number = _choose_sheet(path, tops)
+        chosen, number = _choose_sheet(path, [[list(map(rename, cells)) for cells in top] for top in tops])
         *above, header = tops[chosen][:number]
         announce_titles(path, above)
         width = max(column for column, name in enumerate(header, 1) if name is not None)
