@@ -151,7 +151,12 @@ class Codebook(Section):
             rest = fold(" > ".join(names[at + 1 :]))
             if code and (not rest or rest in sub_codes):
                 return [(code, sub_codes.get(rest, NO_SUB_CODE))]
-        owners = [(code, own[fold(label)]) for code, own in self._spellings.values() if fold(label) in own]
+        owners = [(code, own[fold(label)]) for code, own in self._spellings.values() if fold(label) in own] or [
+            (code, name)  # brat's labels leave out the types above them
+            for code, own in self._spellings.values()
+            for folded, name in own.items()
+            if folded.endswith(f">{fold(label)}")
+        ]
         return [labels for labels in owners if labels[0] in self.codes_for(direction)] or owners
 
     @cached_property

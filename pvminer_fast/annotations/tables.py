@@ -106,7 +106,7 @@ def _file_records(path: Path, columns: Columns) -> Records:
         raise UserError(f"{path} is larger than {limits.MAX_FILE_BYTES >> 30} GiB. Split it.")
     if path.is_dir():
         return dataset_records(path)
-    return _SHEETS[suffix](path, columns.for_header) if suffix in _SHEETS else _READERS[suffix](path)
+    return _SHEETS[suffix](path, columns) if suffix in _SHEETS else _READERS[suffix](path)
 
 
 def json_line(record: dict[str, Any]) -> bytes:

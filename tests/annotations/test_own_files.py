@@ -43,6 +43,11 @@ def test_columns_map_a_files_own_headers(tmp_path, kind):
         seen(train=path, columns=COLUMNS | {"TO_PAT_YN": "Direction"})
 
 
+def test_our_csv_is_unguarded_under_a_retyped_header(tmp_path):
+    lines = [["ID", "Text", "Code", "Sub-code", "Span", "Format Version"], ["a", "'=Rent is due.", *RENT, "1"]]
+    assert seen(train=write_csv(tmp_path / "labels.csv", lines)) == [("a", "=Rent is due.", [RENT])]
+
+
 def labelled(*labels, **row):
     row |= {"text": "Hello", "annotations": [{"Code": label, "Span": "Hello"} for label in labels]}
     return [one[:2] for one in read_messages([row], BOOK)[0].triples]
@@ -54,6 +59,12 @@ def labelled(*labels, **row):
 )
 def test_a_label_may_be_a_path_or_a_sub_code(label):
     assert labelled(label) == [RENT[:2]]
+
+
+def test_a_label_three_deep_needs_only_its_own_name():
+    book = Codebook.model_validate({"codes": {"Event": {"sub_codes": ["Life", "Life > Marry", "Trade > Remarry"]}}})
+    row = {"text": "We wed.", "annotations": [{"Code": "marry", "Span": "wed"}]}
+    assert list(read_messages([row], book)[0].triples) == [("Event", "Life > Marry", "wed")]
 
 
 def test_a_sub_code_of_several_codes_needs_a_direction_or_its_code_beside_it():
@@ -141,6 +152,7 @@ def test_a_codebook_may_be_a_sheet(tmp_path, kind):
     for wrong, cause in (
         ([[*lines[0], "Example"], *lines[1:]], "Remove `Example`"),
         ([*lines, lines[1]], "row 6: it repeats"),
+        ([["Label", "Meaning"], ["Advice", "What to do"]], "no header with a `Code` column"),
     ):
         with pytest.raises(UserError, match=cause):
             Codebook.load(write_csv(tmp_path / "wrong.csv", wrong))

@@ -1,6 +1,7 @@
 """A user's own headers, under our names for them."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from pvminer_fast.annotations.formats.rows import Row, fold
@@ -14,7 +15,7 @@ class Columns:
     """
 
     def __init__(self, names: Mapping[str, str] | None = None, key: str = "text", *, optional: bool = False) -> None:
-        self.names, self._key, self._optional = dict(names or {}), fold(key), optional
+        self.names, self._key, self._optional = dict(names or {}), key, optional
         self._ours = {fold(theirs): ours for ours, theirs in self.names.items()}
         if len({*map(fold, self.names)}) < len(self.names) or len(self._ours) < len(self.names):
             raise UserError("data.columns or --column names a column twice. Give each once.")
@@ -23,13 +24,20 @@ class Columns:
         return next((theirs for name, theirs in self.names.items() if fold(name) == fold(ours)), None)
 
     def for_header(self, cell: Any) -> Any:
+        """Our name for the cell if it is a header of the user's own, and `text` for the key."""
         if not isinstance(cell, str) or len(cell) > 500:
             return cell
         ours = self._ours.get(fold(cell), cell)
-        return (
-            cell
-            if ours is cell and fold(cell) != self._key
-            else " " * cell.startswith(" ") + ("text" if fold(ours) == self._key else ours)
+        if fold(ours) == fold(self._key):
+            ours = "text"
+        return cell if ours is cell else " " * cell.startswith(" ") + ours
+
+    def no_header(self, path: Path) -> UserError:
+        if (key := self.theirs(self._key) or self._key) != "text":
+            return UserError(f"{path} has no header with a `{key}` column. Check how the header is spelt.")
+        return UserError(
+            f"{path} has no header with a `text`, `query`, `prompt` or `output` column. Name the columns, or map your "
+            "own with `data.columns` or --column. A sheet of coded segments needs `data.documents`."
         )
 
     def applied(self, row: Row, *, first: bool) -> Row:

@@ -9,18 +9,17 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from pvminer_fast.annotations.formats import limits
+from pvminer_fast.annotations.formats.columns import Columns
 from pvminer_fast.annotations.formats.grids import announce_titles, grid_records
 from pvminer_fast.annotations.formats.headers import (
-    Rename,
     continues_table,
     filled,
     is_header,
     is_misnamed_header,
     names_several,
-    no_header,
 )
 from pvminer_fast.annotations.formats.long_text import open_text
-from pvminer_fast.annotations.formats.rows import Records
+from pvminer_fast.annotations.formats.rows import Records, fold
 from pvminer_fast.errors import UserError
 
 _MARKS = ",;\t|"
@@ -43,15 +42,15 @@ class _Cut(NamedTuple):
         return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
 
-def csv_records(path: Path, rename: Rename) -> Records:
+def csv_records(path: Path, columns: Columns) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_CELL_CHARACTERS))
     with open_text(path) as stream:
-        tops = {mark: _top(stream, mark, rename) for mark in _MARKS}
-        header = _find_header(path, list(tops.values()))
+        tops = {mark: _top(stream, mark, columns) for mark in _MARKS}
+        header = _find_header(path, list(tops.values()), columns)
         announce_titles(path, [cut.cells for cut in tops[header.mark][: header.number - 1]])
         rows = _rows(path, stream, header)
         _, names = next(rows)
-        if "format_version" in names:  # we wrote it
+        if fold("format_version") in map(fold, names):  # we wrote it
             names, rows = (
                 list(map(_unguarded, names)),
                 ((number, list(map(_unguarded, cells))) for number, cells in rows),
@@ -68,19 +67,18 @@ def _unguarded(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell
 
 
-def _top(stream: TextIO, mark: str, rename: Rename) -> list[_Cut]:
+def _top(stream: TextIO, mark: str, columns: Columns) -> list[_Cut]:
     stream.seek(0)
     reader, cuts, start = csv.reader(stream, delimiter=mark), [], 0
     with suppress(csv.Error):  # under the wrong separator, a quote can open a cell that never ends
         for number, cells in enumerate(islice(reader, limits.MAX_TITLE_ROWS), 1):
-            cuts.append(
-                _Cut(mark, number, range(start, reader.line_num), [rename(cell.replace('"', "")) for cell in cells])
-            )
+            named = [columns.for_header(cell.replace('"', "")) for cell in cells]
+            cuts.append(_Cut(mark, number, range(start, reader.line_num), named))
             start = reader.line_num
     return cuts
 
 
-def _find_header(path: Path, tops: list[list[_Cut]]) -> _Cut:
+def _find_header(path: Path, tops: list[list[_Cut]], columns: Columns) -> _Cut:
     """The first line that names a column of ours and is no message, cut by the separator that gives it most cells."""
     cuts = sorted(
         (cut for top in tops for cut in top if filled(cut.cells)), key=lambda cut: (cut.lines[0], -len(cut.cells))
@@ -105,7 +103,7 @@ def _find_header(path: Path, tops: list[list[_Cut]]) -> _Cut:
         elif cut.lines[0] == cuts[0].lines[0] and not any(map(_SENTENCE.search, cut.cells)):
             typed = typed or cut  # `patient, text` could as well be a title, so any other header comes first
     if typed is None:
-        raise no_header(path)
+        raise columns.no_header(path)
     return typed
 
 

@@ -1,6 +1,6 @@
 """Telling a header from the titles above it and from the messages under it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,6 @@ KEY_COLUMNS = {"text", "query", "prompt", "chosen", "output"}  # each layout has
 _LABELS = {"annotations", "answer", "span"}
 _OURS = {*KEY_COLUMNS, *_LABELS, "id", "topatyn", "code", "subcode", "context", "rejected", "instruction", "question"}
 _MEANT_AS_TEXT = {"message", "messagetext", "messagebody", "body", "content", "utterance"}
-
-Rename = Callable[[Any], Any]  # gives a cell our name for it, if it is a header of the user's own
 
 
 def _names(cells: Iterable[Any]) -> set[str]:
@@ -41,13 +39,6 @@ def is_misnamed_header(cells: Sequence[Any]) -> bool:
 def continues_table(above: Sequence[Any], cells: Sequence[Any]) -> bool:
     """Whether the line above is too wide to be a title, so that this one is a row under it."""
     return filled(above) >= filled(cells) > 1
-
-
-def no_header(path: Path) -> UserError:
-    return UserError(
-        f"{path} has no header with a `text`, `query`, `prompt` or `output` column. Name the columns, or map your own "
-        "with `data.columns` or --column. A sheet of coded segments needs `data.documents`."
-    )
 
 
 def column_names(path: Path, header: Iterable[Any]) -> list[str]:

@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from pvminer_fast.annotations.formats import limits
+from pvminer_fast.annotations.formats.columns import Columns
 from pvminer_fast.annotations.formats.grids import announce_titles, grid_records
 from pvminer_fast.annotations.formats.headers import (
-    Rename,
     continues_table,
     filled,
     is_header,
     is_misnamed_header,
     names_several,
-    no_header,
 )
 from pvminer_fast.annotations.formats.rows import Records, warn_once
 from pvminer_fast.errors import UserError
@@ -22,7 +21,7 @@ from pvminer_fast.errors import UserError
 _Top = list[Sequence[Any]]  # a sheet's first rows
 
 
-def xlsx_records(path: Path, rename: Rename) -> Records:
+def xlsx_records(path: Path, columns: Columns) -> Records:
     from pvminer_fast.annotations.workbooks import filled_rows, visible_sheets
 
     with (
@@ -30,7 +29,8 @@ def xlsx_records(path: Path, rename: Rename) -> Records:
         visible_sheets(path) as sheets,
     ):
         tops = [list(sheet.iter_rows(max_row=limits.MAX_TITLE_ROWS, values_only=True)) for sheet in sheets]
-        chosen, number = _choose_sheet(path, [[list(map(rename, cells)) for cells in top] for top in tops])
+        named: list[_Top] = [[list(map(columns.for_header, cells)) for cells in top] for top in tops]
+        chosen, number = _choose_sheet(path, named, columns)
         *above, header = tops[chosen][:number]
         announce_titles(path, above)
         width = max(column for column, name in enumerate(header, 1) if name is not None)
@@ -39,7 +39,7 @@ def xlsx_records(path: Path, rename: Rename) -> Records:
     yield from records
 
 
-def _choose_sheet(path: Path, tops: list[_Top]) -> tuple[int, int]:
+def _choose_sheet(path: Path, tops: list[_Top], columns: Columns) -> tuple[int, int]:
     """Its index, and the number of its header's row. Sheets are counted in messages, as a name could be a patient's."""
     headed = {
         at: numbers[0]
@@ -49,7 +49,7 @@ def _choose_sheet(path: Path, tops: list[_Top]) -> tuple[int, int]:
     legends = {at for at, top in enumerate(tops) if _is_legend(top)}
     found = [at for at in headed if at not in legends] or list(headed)
     if not found:
-        raise no_header(path)
+        raise columns.no_header(path)
     if len(found) > 1:
         raise UserError(f"{path} has {len(found)} sheets of data. Keep one in each workbook, or hide the others.")
     skipped = [at for at, top in enumerate(tops) if at != found[0] and any(map(filled, top))]

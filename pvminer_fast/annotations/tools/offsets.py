@@ -93,7 +93,7 @@ def _ranked(export: Export) -> list[Counting]:
     for other in others:
         if doubts[other] == doubts[best] and (rows := rows_apart(other)):
             warn_once(
-                f"{export.path}: offsets are read as {best}, but nothing in the export rules out {other}. "
+                f"{export.path}: offsets are read as `{best}`, but nothing in the export rules out `{other}`. "
                 f"That would move spans in {len(rows)} row(s), first row {rows[0]}. Compare one with {export.tool}."
             )
             break
