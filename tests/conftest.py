@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,17 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)  # the models are tiny, and tests run side by side
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """Each job ends with garbage collections, which would otherwise go through all that the libraries hold."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports leaks at exit
 
 
 @pytest.fixture(autouse=True)

@@ -2,19 +2,40 @@
 
 import subprocess
 import sys
+from functools import partial
+from importlib import import_module
 
 import pytest
+import torch
 
 from benchmarks.report.comparison import comparisons
 from benchmarks.report.pages import write_report
 from benchmarks.report.prediction import against_peers, our_prediction
 from benchmarks.report.reward import reward_steps
+from benchmarks.suite import smoke_cases
 from pvminer_fast.planning.results import latest, read_results
-from tests.support import launch
+from tests.support import forked, launch
+
+
+def measure(case, results):
+    """As the suite's worker does, but in a process that has its imports already."""
+    from benchmarks.harness.recorder import Recorder
+
+    module, function = case.target.split(":")
+    recorder = Recorder(results, case.name, "smoke", "unknown", "bf16" if torch.cuda.is_available() else "fp32")
+    getattr(import_module(module, "benchmarks.cases"), function)(recorder, **case.arguments)
+    sys.exit(bool(recorder.failures))
 
 
 def test_every_kind_of_case_runs_and_agrees_with_its_peer(tmp_path):
-    command = [sys.executable, "-m", "benchmarks", "--smoke", "--minutes", "20", "--output", tmp_path]
+    for case in smoke_cases():
+        if case.name != "attention" and not case.lacking:
+            process = forked.Command(
+                prepare=partial(measure, case, tmp_path / "results.jsonl"), MASTER_PORT=str(launch.free_port())
+            )
+            statuses, output = launch.finish([process])
+            assert statuses == [0], output
+    command = [sys.executable, "-m", "benchmarks", "--smoke", "--output", tmp_path, "attention"]
     finished = subprocess.run(command, cwd=launch.ROOT, env=launch.environment(), capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr + (tmp_path / "benchmarks.log").read_text()
     rows = read_results(tmp_path)
@@ -24,8 +45,9 @@ def test_every_kind_of_case_runs_and_agrees_with_its_peer(tmp_path):
 
     assert [each.agrees for each in comparisons(rows)] == [True, True]
     assert all(each.flop_ratio > 1 for each in comparisons(rows))
-    errors = [value for row in rows for key, value in row.values.items() if key in ("error", "gradient_error")]
-    assert len(errors) > 10 and max(errors) < {"fp32": 1e-5, "bf16": 2e-2}[rows[0].settings["precision"]]
+    errors = [(value, row) for row in rows for key, value in row.values.items() if key in ("error", "gradient_error")]
+    assert len(errors) > 10
+    assert all(error < {"fp32": 1e-5, "bf16": 2e-2}[row.settings["precision"]] for error, row in errors)
 
     steps = [row for row in latest(rows, "step") if row.matches(workload="tiny")]
     tokens = {(row.settings["side"], row.settings["variant"]): row.values["work"]["tokens"] for row in steps}

@@ -6,10 +6,8 @@ import sys
 
 import pytest
 
-from pvminer_fast.models.named import MODELS
 from tests.support import launch
 
-ENDS = ["qwen2.5-1.5b", "llama-3.3-70b"]  # the narrowest and the widest; `compile_ahead` takes any other
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 KERNELS = {
     "target_logits", "exponentials", "merge_tiles", "logit_gradients", "hidden_gradient", "answer_sums",
@@ -26,10 +24,10 @@ def compile_all(capability, dtype, models):
     return builds
 
 
-@pytest.mark.parametrize(
-    ("capability", "models"),
-    [(80, ENDS), (90, [*MODELS, "medgemma-4b"]), (100, ENDS), (89, ["llama-3.1-8b"])],
-)
+# Each model takes a quarter of a minute, so each GPU gets one or two. `compile_ahead` takes any other.
+@pytest.mark.parametrize(("capability", "models"), [
+    (80, ["qwen2.5-1.5b"]), (89, ["qwen3.5-9b"]), (90, ["llama-3.1-8b", "gemma-4-31b"]), (100, ["phi-4"]),
+])  # fmt: skip
 def test_bf16_fits_without_spills_and_uses_tensor_cores(capability, models):
     builds = compile_all(capability, "bfloat16", models)
     assert [build for build in builds if build["has_dot"] != build["tensor_cores"]] == []

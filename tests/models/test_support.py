@@ -29,8 +29,8 @@ def sharded_with_one_missing(folder):
 
 
 @pytest.mark.parametrize(("start", "change", "cause"), [
-    ("tiny_qwen", AutoConfig.for_model("gpt_oss").save_pretrained, "`gpt_oss` architecture"),
-    ("tiny_qwen", AutoConfig.for_model("qwen3_moe").save_pretrained, "`qwen3_moe` architecture"),
+    ("tiny_qwen", AutoConfig.for_model("gpt2").save_pretrained, "`gpt2` architecture"),
+    ("tiny_qwen", AutoConfig.for_model("mixtral").save_pretrained, "`mixtral` architecture"),
     ("tiny_qwen", edit("config.json", quantization_config={"quant_method": "awq"}), "quantised"),
     ("tiny_qwen", edit("config.json", rope_scaling={"type": "dynamic", "factor": 2.0}), "RoPE"),
     ("tiny_qwen", lambda folder: (folder / "model.safetensors").write_text(POINTER), "git lfs pull"),

@@ -46,10 +46,6 @@ def start(*command, cwd=ROOT, **variables):
     )
 
 
-def start_ranks(count, *arguments):
-    return [start(sys.executable, *arguments, **own) for own in rank_variables(count)]
-
-
 def wait_until(process, ready):
     while not ready():
         assert process.poll() is None, finish([process])

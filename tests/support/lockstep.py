@@ -1,12 +1,11 @@
 """Train for a few steps and, at each, compare the loss and every gradient with `Plain` at the same weights.
 
-As a module under a launcher, it runs the scenarios in a JSON file and writes their results beside it.
+On each of several ranks, `compare_all` runs the scenarios in a JSON file and writes their results beside it.
 """
 
 import json
 import re
 import sys
-from pathlib import Path
 
 import peft
 import torch
@@ -138,9 +137,9 @@ def compare(settings):
     return result
 
 
-if __name__ == "__main__":
-    path = Path(sys.argv[-1])
+def compare_all(path):
     with ranks.process_group():
         results = {name: compare(settings) for name, settings in json.loads(path.read_text()).items()}
         if ranks.rank() == 0:
             path.with_name("results.json").write_text(json.dumps(results))
+    sys.exit()

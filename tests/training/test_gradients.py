@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pvminer_fast.training.reference import example_key
-from tests.support import launch, lockstep, pairs
+from tests.support import forked, lockstep, pairs
 from tests.support.plain import with_lora
 from tests.support.tiny import save_tiny_model
 
@@ -46,7 +47,7 @@ def scenarios(tiny_qwen, tiny_llama, sft_adapter):
 def on_two_ranks(scenarios, tmp_path_factory):
     path = tmp_path_factory.mktemp("ranks") / "scenarios.json"
     path.write_text(json.dumps(scenarios))
-    statuses, output = launch.finish(launch.start_ranks(2, "-m", "tests.support.lockstep", path))
+    statuses, output = forked.run(ranks=2, prepare=partial(lockstep.compare_all, path))
     assert statuses == [0, 0], output
     return json.loads(path.with_name("results.json").read_text())
 

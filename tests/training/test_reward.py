@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from pvminer_fast.errors import UserError
 from pvminer_fast.objectives.reward import advantages, rewards
 from pvminer_fast.training import job as whole_job
 from pvminer_fast.training import train
-from tests.support import launch, lockstep, pairs
+from tests.support import forked, launch, lockstep, pairs
 from tests.support.jobs import lines, saved, steps_logged, weights
 from tests.support.tiny import save_torn_model
 
@@ -53,7 +54,7 @@ def test_one_rank(torn, name):
 def test_two_ranks(torn, tmp_path):
     """The second step has one example, so one rank draws nothing and runs a filler."""
     (path := tmp_path / "scenarios.json").write_text(json.dumps({name: scenario(torn, name) for name in SCENARIOS}))
-    statuses, output = launch.finish(launch.start_ranks(2, "-m", "tests.support.lockstep", path))
+    statuses, output = forked.run(ranks=2, prepare=partial(lockstep.compare_all, path))
     assert statuses == [0, 0], output
     results = json.loads(path.with_name("results.json").read_text())
     assert results.keys() == SCENARIOS.keys()

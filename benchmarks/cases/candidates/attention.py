@@ -91,11 +91,11 @@ class _OneBackward(TreeAttention):
 def ways(probe: Probe, shape: ModelShape, subtree_end: Tensor) -> Ways:
     layout, scale = TreeLayout(subtree_end, probe.device), shape.head_size**-0.5
 
-    def through(function: Any, last: Tiles | None, *tensors: Tensor) -> list[Tensor]:
-        return [function.apply(*tensors, layout, scale, last)]
+    def through(function: Any, tiles: Tiles, *tensors: Tensor) -> list[Tensor]:
+        return [function.apply(*tensors, layout, scale, tiles)]
 
     found = {
-        "present": partial(through, TreeAttention, None),
+        "present": lambda *tensors: [TreeAttention.apply(*tensors, layout, scale, None, None, None)],
         "heads together": partial(
             _heads_together, _GroupedLayout(subtree_end, probe.device, shape.heads // shape.kv_heads)
         ),
