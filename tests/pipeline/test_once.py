@@ -74,7 +74,7 @@ def test_a_run_hashes_tokenises_loads_and_scores_nothing_twice(small, calls):
     assert {row["rejected"] for row in read_jsonl(Path(small["output_dir"], "pairs.jsonl"))} < set(answers)
     assert [bool(source.adapter) for source, _ in tokenizers] == [False, True]
     assert (len(end_tokens), len(scored), len(resampled)) == (1, 12, 6)  # 4 + 5 votes on validation, 2 + 1 on test
-    assert opened.count((Path(small["data"]["train"]),)) == 1
+    assert [path for path, _ in opened].count(Path(small["data"]["train"])) == 1
     # Training takes a config alone; a model is opened with a name, and closed with none.
     kinds = ["open" if len(one) > 1 else "close" if hasattr(one[0], "switch") else "train" for one in events]
     assert kinds == ["train", "open", "close"] * 2

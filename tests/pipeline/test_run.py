@@ -281,4 +281,4 @@ def test_results_that_were_scored_by_other_rules_are_scored_again_without_a_mode
     path.write_text(stale.as_json())
     report.write_text("12.3")
     assert again() == []
-    assert (path.read_text(), "Test scores" in report.read_text()) == (right, True)
+    assert (path.read_text(), "How well the model labels" in report.read_text()) == (right, True)

@@ -74,7 +74,7 @@ def _without_layers(pieces: list[str], task: Task) -> Iterator[Decode]:
     """What the host does for a GPU: the decoder at a GPU's batch sizes, with no layers and next to no head."""
     shape = replace(MODELS["tiny"], vocabulary=2)
 
-    def no_layers(_: passes.Passes, inputs: torch.Tensor, layout: PagedLayout) -> torch.Tensor:
+    def no_layers(_: passes.Passes, inputs: torch.Tensor, layout: PagedLayout, *runs: object) -> torch.Tensor:
         layout.tables(inputs.device, _GROUP, _TILES)
         return torch.zeros(inputs.shape[1], shape.hidden)
 
