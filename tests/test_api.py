@@ -92,6 +92,7 @@ def test_predict_gives_the_files_rows_for_data_of_every_kind(tiny_qwen, tmp_path
 
 @pytest.mark.parametrize(("data", "options", "cause"), [
     (f"I cannot pay, {MARKER}.", {}, "in a list"), (f"{MARKER} " * 200, {}, "in a list"),
+    (f"{MARKER} has pain 7/10", {}, "in a list"),
     (["Hi"], {"max_tokens": 5}, "unknown key `max_tokens`"), (["Hi"], {"overwrite": True}, "needs an output"),
 ])  # fmt: skip
 def test_a_mistake_in_a_call_is_named_without_the_text(tiny_qwen, data, options, cause):

@@ -24,6 +24,7 @@ on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="forks after imp
 ROWS = [row | {"text": f"{MARKER} {row['text']}"} for row in read_jsonl(resolve("sample"))[:6]]
 SCORING = "--gold {data} --predictions out/replies.jsonl"
 COMMANDS = {  # in an order in which each finds its inputs
+    "init": "{data} --output out/first",
     "check": "--config config.yaml data.train={data}",
     "plan": "--config config.yaml data.train={data} --output out/plan",
     "train": "--config config.yaml data.train={data} output_dir=out/nested/train",

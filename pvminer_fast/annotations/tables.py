@@ -87,17 +87,15 @@ def _is_to_predict(row: Row) -> bool:
 
 
 def _file_records(path: Path, columns: Columns) -> Records:
-    suffix = path.suffix.lower() or ".jsonl"
+    suffix, known = path.suffix.lower() or ".jsonl", [*_READERS, *_SHEETS, ".qdpx"]
     if not os.path.exists(path):  # noqa: PTH110  (which, unlike pathlib's, takes a name that is too long)
-        if " " in path.name and suffix not in _READERS | _SHEETS | {
-            ".qdpx": None
-        }:  # it may be a message, so it is not shown
+        if " " in str(path) and path.suffix.lower() not in known:  # it may be a message, so it is not shown
             raise UserError("The data is no file's path. In Python, give a message's text in a list.")
         raise UserError(f"{path}: no such file. Check the path.")
     if (project := project_records(path)) is not None:
         return project
     if not path.is_dir() and suffix not in _READERS | _SHEETS:
-        kinds = ", ".join([*_READERS, *_SHEETS, ".qdpx"])
+        kinds = ", ".join(known)
         raise UserError(f"{path}: unknown file type. Use {kinds}, a folder of brat files or one saved by `datasets`.")
     if (
         sum(file.stat().st_size for file in (path.rglob("*.arrow") if path.is_dir() else [path]))
