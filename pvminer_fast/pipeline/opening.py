@@ -33,7 +33,7 @@ def how_good(overview: Overview) -> Iterator[str]:
         seen = (
             f"all {test.messages:,} messages, each labelled by one of {len(overview.folds)} models that had not seen it"
         )
-    yield f"{'The method' if overview.folds else 'It'} was tested on {seen}."
+    yield f"{'The method' if overview.folds else 'The model'} was tested on {seen}."
     right, found = f"{exact.precision:.0%}", f"{exact.recall:.0%}"
     yield f"Of its labelled passages, {right} were exactly right. It found {found} of the annotated ones exactly."
     gains = {name: gain for name, gain in (test.against_baseline or {}).items() if gain}

@@ -292,7 +292,7 @@ def test_settings_that_contradict_an_adapter_are_refused(job, sft_adapter, tmp_p
 
 @pytest.mark.parametrize(("family", "changes", "message"), [
     ("gemma", {}, "`gemma` architecture"),
-    ("gemma2", {}, "`gemma2` architecture"),
+    ("olmo2", {}, "`olmo2` architecture"),
     ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
     ("phi3", {"pad_token_id": 0, "rope_parameters": dict(LONG_ROPE), "original_max_position_embeddings": 9}, "over 9 "),
     ("llama", {"hidden_act": "gelu"}, "`gelu` activation"),
