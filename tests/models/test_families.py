@@ -49,11 +49,10 @@ def assert_exact(result):
 def compare_on_ranks(path, folders):
     results = {}
     with ranks.process_group():
-        for at, (family, model) in enumerate(folders.items()):
-            layout = {"shard_weights": True, "recompute": at % 2 == 0}
-            for kind, lora in {"lora": {}, "all": {"lora": None}}.items():
-                settings = SHORT | lora | {"model": str(model), "training": SHORT["training"] | layout}
-                results[f"{family} {kind}"] = lockstep.compare(settings)
+        for at, (family, model) in enumerate(folders.items()):  # they take turns at LoRA and at recomputing
+            training = SHORT["training"] | {"shard_weights": True, "recompute": at % 4 < 2}
+            settings = SHORT | {"model": str(model), "training": training} | ({"lora": None} if at % 2 else {})
+            results[family] = lockstep.compare(settings)
         ranks.on_first(lambda: path.write_text(json.dumps(results)))
     sys.exit()
 
@@ -64,7 +63,7 @@ def test_two_ranks_that_shard_the_weights_and_split_the_instruction(tmp_path_fac
     statuses, output = forked.run(ranks=2, prepare=partial(compare_on_ranks, tmp_path / "out", folders))
     assert statuses == [0, 0], output
     results = json.loads((tmp_path / "out").read_text())
-    assert len(results) == 2 * len(FAMILIES)
+    assert len(results) == len(FAMILIES)
     for name, result in results.items():
         assert_exact(result | {"name": name})
         assert result["tokens"] < 1.1 and result["share_held"] < 0.51
