@@ -66,26 +66,47 @@ class HeldModel(NamedTuple):
         """
         attend, config = weakref.ref(arguments["attend"]), self.decoder.config
         ours = with_attention(config, tree_forward.NAME)
-        changes = [(self.decoder, self.decoder, "config", ours)]  # while the first runs, the second has this attribute
+        attending = [self.decoder]  # transformers runs a layer's own hooks outside its checkpoint
         for layer in self.decoder.layers:
             if module := getattr(layer, self.family.recurrent, None):
-                changes.append((layer, module, "forward", partial(delta_net.forward, module)))
+                lent = module.forward if isinstance(module.forward, _LentForward) else _LentForward(module)
+                lent.passes += 1
+                weakref.finalize(attend(), lent.end_pass)
             else:
-                changes.append((layer, layer.get_submodule(self.family.attention), "config", ours))
-        for running, module, name, value in changes:
-            lend, restore = (partial(_set, attend, module, name, each) for each in (value, vars(module).get(name)))
-            before = running.register_forward_pre_hook(lend, with_kwargs=True)
-            after = running.register_forward_hook(restore, with_kwargs=True, always_call=True)
+                attending.append(layer.get_submodule(self.family.attention))
+        for module in attending:
+            before = module.register_forward_pre_hook(partial(_use, ours, attend), with_kwargs=True)
+            after = module.register_forward_hook(
+                partial(_use, module.config, attend), with_kwargs=True, always_call=True
+            )
             weakref.finalize(attend(), _remove, before, after)
         return self.decoder(**arguments)
 
 
-def _set(attend: weakref.ref[Any], module: Any, name: str, value: Any, *call: Any) -> None:
-    """A hook, whose third argument is the call's keywords. None leaves the attribute to the module's class."""
-    if call[2].get("attend", module) is attend():
-        vars(module)[name] = value
-        if value is None:
-            del vars(module)[name]
+class _LentForward:
+    """Stands in for a recurrent module's forward until the last of our passes is gone. A hook would come too late."""
+
+    def __init__(self, module: Any) -> None:
+        self._module, self._own, self._patched, self.passes = module, module.forward, "forward" in vars(module), 0
+        module.forward = self
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        forward = partial(delta_net.forward, self._module) if "attend" in keywords else self._own
+        return forward(*arguments, **keywords)
+
+    def end_pass(self) -> None:
+        self.passes -= 1
+        if not self.passes:
+            del self._module.forward
+            if self._patched:
+                self._module.forward = self._own
+
+
+def _use(
+    config: Any, attend: weakref.ref[Any], module: Any, _: object, keywords: dict[str, Any], *output: object
+) -> None:
+    if keywords.get("attend", module) is attend():
+        module.config = config
 
 
 def _remove(*hooks: Any) -> None:

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from pvminer_fast import UserError, answer_logprobs
 from tests.support import plain
-from tests.support.families import LONG_ROPE
+from tests.support.families import DELTA_NET, LONG_ROPE
 from tests.support.tiny import tiny_model
 
 rng = random.Random(0)
@@ -74,18 +74,20 @@ def test_through_the_triton_kernels(device):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_layers_that_run_again_in_backward_run_on_their_own_tree(reentrant, attention):
-    model = tiny_model("qwen2").train()
+@pytest.mark.parametrize(("attention", "recurrent"), [("sdpa", False), ("eager", False), ("sdpa", True)])
+def test_layers_that_run_again_in_backward_run_on_their_own_tree(reentrant, attention, recurrent):
+    model = (tiny_model("qwen3_5_text", **copy.deepcopy(DELTA_NET)) if recurrent else tiny_model("qwen2")).train()
     model.set_attn_implementation(attention)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
 
     def in_three_calls(model, prompts, answers):
-        first, second = answer_logprobs(model, prompts[:2], answers[:2]), own_forward(model, prompts[2:4], answers[2:4])
+        first, second = answer_logprobs(model, prompts[:3], answers[:3]), own_forward(model, prompts[3:4], answers[3:4])
         gc.collect()
         return first + second + answer_logprobs(model, prompts[4:], answers[4:])
 
     assert_exact(model, in_three_calls)
+    gc.collect()
+    assert not any("forward" in vars(module) for module in model.modules())
 
 
 def test_the_model_is_left_as_it_was_even_after_an_error():
@@ -120,6 +122,10 @@ def test_longrope_is_exact_up_to_its_first_length_and_refused_past_it():
         answer_logprobs(model, [START], [[1, 2, 3, 4, 5]])
 
 
+def test_a_cap_on_the_logits():
+    assert_exact(tiny_model("gemma3_text", final_logit_softcapping=0.5))
+
+
 def test_a_sliding_window_in_some_layers():
     assert_exact(tiny_model("qwen2", use_sliding_window=True, sliding_window=4, max_window_layers=1))
 
@@ -130,8 +136,7 @@ class Scaled(LlamaForCausalLM):
 
 
 @pytest.mark.parametrize(("make", "cause"), [
-    (lambda: tiny_model("gemma2"), "`gemma2` architecture"),
-    (lambda: tiny_model("gemma3_text", final_logit_softcapping=8.0), "a cap on its logits"),
+    (lambda: tiny_model("olmo2"), "`olmo2` architecture"),
     (lambda: tiny_model("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "RoPE"),
     (lambda: lora(tiny_model("llama"), lora_dropout=0.1).train(), "dropout"),
     (lambda: lora(tiny_model("llama"), targets=["lm_head"]), "plain `lm_head`"),
