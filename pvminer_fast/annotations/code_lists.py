@@ -7,6 +7,7 @@ from typing import Any
 
 from pvminer_fast.annotations.tables import Columns, Row, fold, read_rows
 from pvminer_fast.annotations.tools import project_codes
+from pvminer_fast.annotations.tools.tasks import JOINER
 from pvminer_fast.annotations.triples import NO_SUB_CODE
 from pvminer_fast.errors import UserError
 
@@ -19,7 +20,7 @@ _Entry = tuple[str, str, str, str]  # those columns
 def split_path(label: str) -> tuple[str, str]:
     """The Code, and all below it as the Sub-code."""
     code, *rest = PATH_MARK.split(label)
-    return code, " > ".join(rest)
+    return code, JOINER.join(rest)
 
 
 def read_codes(path: Path) -> dict[str, Any] | None:
@@ -30,7 +31,7 @@ def read_codes(path: Path) -> dict[str, Any] | None:
         if path.is_dir() or path.suffix.lower() == ".qdpx":
             raise UserError(f"{path} lists no codes. Write a codebook from its labels with `pvminer-fast init`.")
         return None
-    entries = [(names[0], " > ".join(names[1:]), description, "") for names, description in listed]
+    entries = [(names[0], JOINER.join(names[1:]), description, "") for names, description in listed]
     parents = {code for code, sub_code, *_ in entries if sub_code}
     rows = read_rows(path) if path.is_dir() or path.suffix.lower() == ".qdpx" else ()
     used = {item["Code"] for row in rows if isinstance(row["annotations"], list) for item in row["annotations"]}

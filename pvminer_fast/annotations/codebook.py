@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from pvminer_fast.annotations.code_lists import PATH_MARK, read_codes, split_path
 from pvminer_fast.annotations.tables import DATA_FOLDER, fold
+from pvminer_fast.annotations.tools.tasks import JOINER
 from pvminer_fast.annotations.triples import NO_SUB_CODE, Triple
 from pvminer_fast.config.schema import Section, validate
 from pvminer_fast.config.yaml_text import parse_yaml
@@ -148,7 +149,7 @@ class Codebook(Section):
         names = PATH_MARK.split(label)
         for at, name in enumerate(names):
             code, sub_codes = self._spellings.get(fold(name), ("", {}))
-            rest = fold(" > ".join(names[at + 1 :]))
+            rest = fold(JOINER.join(names[at + 1 :]))
             if code and (not rest or rest in sub_codes):
                 return [(code, sub_codes.get(rest, NO_SUB_CODE))]
         owners = [(code, own[fold(label)]) for code, own in self._spellings.values() if fold(label) in own] or [

@@ -33,7 +33,7 @@ def predict(
     window: Annotated[
         int | None, typer.Option(min=0, help="Characters past which a text is cut; 0 is never.", show_default=_OWN)
     ] = None,
-    codebook: Annotated[str | None, typer.Option(help="`pv-miner`, or a YAML file.", show_default=_OWN)] = None,
+    codebook: Annotated[str | None, typer.Option(help="`pv-miner`, or a file's path.", show_default=_OWN)] = None,
     template: Annotated[str | None, typer.Option(help="As data.template.", show_default=_OWN)] = None,
     system: Annotated[str | None, typer.Option(help="As data.system.", show_default=_OWN)] = None,
     other_prompt: Annotated[

@@ -29,7 +29,8 @@ class HeldModel(NamedTuple):
             raise UserError(
                 f"Give a transformers or PEFT model. The work of a {type(model).__name__} would be skipped."
             )
-        family = check_tree(model.config.to_dict())
+        settings = model.config.to_dict()
+        family = check_tree(settings)
         wrapped = model.config.model_type in WRAPPERS
         classes = (
             transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if wrapped else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -51,7 +52,7 @@ class HeldModel(NamedTuple):
                 "Answers that share tokens cannot each have their own dropout. Set it to 0, or call eval()."
             )
         decoder = model.get_submodule(DECODER if wrapped else family.decoder)
-        cap = text_settings(model.config.to_dict()).get(LOGIT_CAP) if family.caps_logits else None
+        cap = text_settings(settings).get(LOGIT_CAP) if family.caps_logits else None
         return cls(family, decoder, _head_weight(model.get_submodule(family.head)), cap)
 
     @property

@@ -83,7 +83,7 @@ def _name_points(figure: Figure, axes: Axes, points: Sequence[tuple[str, int, fl
             for lines in sorted(range(-40, 41), key=abs)
             for gap, width in ((9, 0.5 * step * len(name)), (-9, -0.5 * step * len(name)))
         )
-        inside = [each for each in options if frame.contains(*each[2].min) and frame.contains(*each[2].max)]
+        inside = (each for each in options if frame.contains(*each[2].min) and frame.contains(*each[2].max))
         if free := next((each for each in inside if not each[2].count_overlaps(taken)), None):
             lines, gap, box = free
             taken.append(box)
