@@ -22,7 +22,6 @@ def score(
     messages: Sequence[Message], replies: Sequence[Reply], codebook: Codebook, baseline: Sequence[Reply] | None = None
 ) -> Evaluation:
     """Score the replies to `messages`, and compare them with a baseline's replies to the same messages."""
-    auroc = _confidence_auroc(judged(messages, replies, codebook))
     count, baseline = len(messages), None if baseline is None else in_sections(messages, baseline)[1]
     messages, replies = in_sections(messages, replies)
     messages, outputs = _comparable_gold(messages, codebook), _read(replies, codebook)
@@ -41,7 +40,7 @@ def score(
     outside = sum(not codebook.allows(triple, one.direction) for one in messages for triple in one.triples)
     rates = _rates(messages, replies, outputs, codebook)
     evaluation = Evaluation(messages=count, gold_outside_codebook=outside, rates=rates, **metrics)
-    evaluation.confidence_auroc = auroc
+    evaluation.confidence_auroc = _confidence_auroc(_judged(messages, replies, outputs, codebook))
     if baseline is not None:
         other, _ = _tally(messages, _read(baseline, codebook), codebook)
         gains, spread = f1(tallies.sum(0)) - f1(other.sum(0)), resampled - _resampled_f1(other, messages)
@@ -137,13 +136,17 @@ def _mean(values: Sequence[float]) -> float | None:
 
 def judged(messages: Sequence[Message], replies: Sequence[Reply], codebook: Codebook) -> list[tuple[float, bool]]:
     """Each predicted triple's confidence, if it has one, and whether it is exactly right."""
+    messages, replies = in_sections(messages, replies)
+    return _judged(_comparable_gold(messages, codebook), replies, _read(replies, codebook), codebook)
+
+
+def _judged(
+    messages: Sequence[Message], replies: Sequence[Reply], outputs: Sequence[Output], codebook: Codebook
+) -> list[tuple[float, bool]]:
     found = []
-    for message, reply in zip(*in_sections(messages, replies), strict=True):
+    for message, reply, output in zip(messages, replies, outputs, strict=True):
         confidences = {comparable(triple, codebook): value for triple, value in reply.confidences.items()}
-        gold, given = (
-            all_comparable(each, codebook)
-            for each in (message.triples, parse_output(reply.output).triples if confidences else ())
-        )
+        gold, given = message.triples, output.triples
         found += [(confidences[triple], triple in gold) for triple in dict.fromkeys(given) if triple in confidences]
     return found
 

@@ -1,9 +1,11 @@
 """A config's split: its rows and messages from one file or several, or from coded segments and their documents."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
+from typing import Any, Self
 
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.conversations import holds_pairs
@@ -26,7 +28,7 @@ class Split:
         self._documents = _read_documents(data.documents, data.columns) if data.documents else {}
         columns = Columns(data.columns, "Span" if self._documents else "text", optional=bool(self._documents))
         opened = [(next(rows), rows) for rows in (read_rows(path, columns) for path in data.files(name))]
-        self.files = [chain([first], rows) for first, rows in opened]
+        self.files: list[Iterable[Row]] = [chain([first], rows) for first, rows in opened]
         self._firsts = [first for first, _ in opened]
         if len(kinds := set(map(holds_pairs, self._firsts))) > 1:
             raise UserError(f"data.{name} has files of pairs and of annotated messages. Give one kind.")
@@ -36,6 +38,13 @@ class Split:
     def first_row(self) -> Row:
         """Of the documents if there are any, as they hold what is known of each message."""
         return next(iter(self._documents.values()), self._firsts[0])
+
+    def again(self, **settings: Any) -> Self:
+        """For one of several readings, with these settings changed. The rows then stay in memory."""
+        self.files = [list(rows) for rows in self.files]
+        other = copy(self)
+        other._data = self._data.model_copy(update=settings)
+        return other
 
     def messages(self, codebook: Codebook, context: Sequence[str], *, strict: bool = True) -> list[Message]:
         """A later file's message replaces an earlier one with its id and text, as a correction does."""
@@ -65,7 +74,7 @@ class Split:
             return [*found.values(), *messages_from(empty, codebook, data, context)]
         return list(found.values())
 
-    def _joined(self, segments: Iterator[Row]) -> Iterator[Row]:
+    def _joined(self, segments: Iterable[Row]) -> Iterator[Row]:
         """Each segment's row with its document's cells. Only the first has the text, which can be long."""
         seen, name = set[str](), ""
         for row in segments:

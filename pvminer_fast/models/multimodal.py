@@ -18,6 +18,7 @@ WRAPPERS = {
     "qwen3_5": ("qwen3_5_text", False),
     "qwen3_5_moe": ("qwen3_5_moe_text", False),
 }
+_OVERRULED = {"gemma3": {LOGIT_CAP: None}}  # settings of the text side that the whole model never applies
 MARK = "wrapped_in"  # in the text model's config: the type of the whole
 DECODER = "model.language_model"  # in the whole model
 # From the two ways in which files name the weights, to the text model's names.
@@ -34,15 +35,17 @@ def text_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(kind, str) or kind not in WRAPPERS:
         return dict(settings)
     text_type, tied = WRAPPERS[kind]
-    own = {"model_type": text_type, **(settings.get("text_config") or {}), MARK: kind}
-    return (
-        own
-        | {
-            "tie_word_embeddings": settings.get("tie_word_embeddings", tied),
-            "quantization_config": settings.get("quantization_config"),
-        }
-        | ({LOGIT_CAP: None} if kind == "gemma3" else {})
-    )  # Gemma 3's whole model never applies it
+    return {
+        "model_type": text_type,
+        **(settings.get("text_config") or {}),
+        "tie_word_embeddings": settings.get("tie_word_embeddings", tied),
+        "quantization_config": settings.get("quantization_config"),
+        **_wrapped_in(kind),
+    }
+
+
+def _wrapped_in(kind: str) -> dict[str, Any]:
+    return {MARK: kind, **_OVERRULED.get(kind, {})}
 
 
 def text_config(config: Any) -> Any:
@@ -55,9 +58,7 @@ def text_config(config: Any) -> Any:
             setattr(text, key, value)
     if skipped := getattr(text, "quantization_config", {}).get("llm_int8_skip_modules"):
         skipped[:] = map(text_name, skipped)
-    if config.model_type == "gemma3":
-        setattr(text, LOGIT_CAP, None)
-    setattr(text, MARK, config.model_type)
+    text.update(_wrapped_in(config.model_type))
     return text
 
 

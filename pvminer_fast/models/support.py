@@ -1,5 +1,6 @@
 """The one judge of which models and adapters are supported. Every command asks it. Nothing here imports torch."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -81,4 +82,17 @@ def weight_files(source: ModelSource) -> dict[Path, list[str]]:
     source.fetch_weights()
     single = (source.base / SINGLE_FILE).exists()
     names = [SINGLE_FILE] if single else sorted(set(read_json(source.base / INDEX_FILE).get("weight_map", {}).values()))
-    return {source.base / name: list(tensor_shapes(source.base / name)) for name in names}
+    files = {source.base / name: tensor_shapes(source.base / name) for name in names}
+    _check_size(source, sum(math.prod(shape) for shapes in files.values() for shape in shapes.values()))
+    return {path: list(shapes) for path, shapes in files.items()}
+
+
+def _check_size(source: ModelSource, stored: int) -> None:
+    """Loading names any missing weight, but only after filling it in, for which there may be no memory."""
+    wanted = ModelShape.from_config(source.settings).parameters
+    per_number = 2 if source.settings.get("quantization_config") else 1  # a byte holds two 4-bit weights
+    if 2 * per_number * stored < wanted:
+        raise UserError(
+            f"model: the config.json of {source.base_name} describes {wanted:,} parameters, and its weight files "
+            f"hold {stored:,} numbers. Copy the config and the weights of one model into the folder."
+        )

@@ -11,7 +11,7 @@ from pvminer_fast.annotations.code_lists import read_codes
 from pvminer_fast.annotations.codebook import Codebook
 from pvminer_fast.annotations.messages import Message
 from pvminer_fast.annotations.sources import Split
-from pvminer_fast.annotations.tables import Row, resolve
+from pvminer_fast.annotations.tables import resolve
 from pvminer_fast.annotations.tools import project_codes
 from pvminer_fast.annotations.triples import NO_SUB_CODE, Triple
 from pvminer_fast.config import ReadingConfig
@@ -32,20 +32,20 @@ _CODEBOOK_NOTE = (
 def write_first_config(file: Path, folder: Path, model: str, reading: ReadingConfig) -> str:
     """Return what to tell the user."""
     data = DataConfig(train=file, **reading.model_dump(exclude_defaults=True))
-    if Split(data, "train").holds_pairs:
+    if (split := Split(data, "train")).holds_pairs:
         raise UserError(f"{file} holds pairs, which need no codebook. docs/pairs.md says how to train on them.")
-    codebook = _codebook_for(data)
+    codebook = _codebook_for(split, resolve(file))
     settings: dict[str, Any] = data.model_dump(mode="json", exclude_defaults=True) | {
         "codebook": str(folder / "codebook.yaml")
     }
     notes = []
     try:
-        messages = _read(data, codebook)
+        messages = _read(split, codebook)
     except Unsettled:
         settings["disagreement"] = "majority"
-        messages = _read(data := data.model_copy(update={"disagreement": "majority"}), codebook)
+        messages = _read(split := split.again(disagreement="majority"), codebook)
         notes.append("Annotators disagree, so the config keeps what most of them gave (data.disagreement).")
-    if group_by := _people_column(data, codebook):
+    if group_by := _people_column(split, codebook):
         settings["group_by"] = group_by
         notes.append(f"Messages with the same `{group_by}` will stay in one split (data.group_by).")
     config = {"model": model, "output_dir": str(folder / "run"), "data": settings}
@@ -63,19 +63,19 @@ def write_first_config(file: Path, folder: Path, model: str, reading: ReadingCon
     return "\n".join([found, *notes, steps])
 
 
-def _read(data: DataConfig, codebook: Codebook) -> list[Message]:
-    return Split(data, "train").messages(codebook, (), strict=False)
+def _read(split: Split, codebook: Codebook, **settings: Any) -> list[Message]:
+    return split.again(**settings).messages(codebook, (), strict=False)
 
 
-def _triples(data: DataConfig, codebook: Codebook) -> list[Triple]:
+def _triples(split: Split) -> list[Triple]:
     """Of every annotator."""
-    messages = _read(data.model_copy(update={"disagreement": "first"}), codebook)
+    messages = _read(split, _NO_LABELS, disagreement="first")
     return [mark.triple for one in messages for _, marks in one.versions or [("", one.marks)] for mark in marks]
 
 
-def _codebook_for(data: DataConfig) -> Codebook:
+def _codebook_for(split: Split, path: Path) -> Codebook:
     """PV-Miner's if the labels are of that, or else the project's own, or else the labels that occur."""
-    triples, ours, path = _triples(data, _NO_LABELS), Codebook.load("pv-miner"), resolve(*data.files("train"))
+    triples, ours = _triples(split), Codebook.load("pv-miner")
     if not triples:
         raise UserError(f"{path} has no labels to make a codebook from. Annotate some messages first.")
     labels = {triple[:2] for triple in triples}
@@ -100,12 +100,11 @@ def _is_of(codebook: Codebook, code: str, sub_code: str) -> bool:
     return any(codebook.allows(Triple(*meaning, ""), None) for meaning in meanings)
 
 
-def _people_column(data: DataConfig, codebook: Codebook) -> str | None:
+def _people_column(split: Split, codebook: Codebook) -> str | None:
     """One that every message fills, with enough values to split by."""
-    first: Row = Split(data, "train").first_row
-    for name in (name for name in _PEOPLE if name in first):
+    for name in (name for name in _PEOPLE if name in split.first_row):
         try:
-            messages = _read(data.model_copy(update={"group_by": name}), codebook)
+            messages = _read(split, codebook, group_by=name)
         except UserError:
             continue
         if len({message.group for message in messages}) >= _FEWEST_GROUPS:

@@ -36,6 +36,7 @@ def sharded_with_one_missing(folder):
     ("tiny_qwen", lambda folder: (folder / "model.safetensors").write_text(POINTER), "git lfs pull"),
     ("tiny_qwen", lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "no model*"),
     ("tiny_qwen", sharded_with_one_missing, "00002-of-00002.safetensors is missing"),
+    ("tiny_qwen", edit("config.json", intermediate_size=1 << 30), "the config and the weights of one model"),
     ("sft_adapter", edit("adapter_config.json", use_dora=True), "`use_dora`"),
     ("sft_adapter", edit("adapter_config.json", rank_pattern={"q_proj": 2}), "`rank_pattern`"),
     ("sft_adapter", lambda folder: (folder / "adapter_model.safetensors").write_text(POINTER), "git lfs pull"),

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pvminer_fast.annotations.formats.rows import Unlabelled
-from pvminer_fast.annotations.tools.tasks import JOINER, Counting, Export, Mark, Task
+from pvminer_fast.annotations.tools.tasks import JOINER, Counting, Export, Highlight, Task
 from pvminer_fast.files.text_files import decode
 
 MAX_FILE_BYTES = 16 << 20
@@ -64,15 +64,15 @@ def _text(export: Export, number: int, file: Path) -> str:
         raise export.error(number, f"{what} cannot be read: {error.strerror}.") from None
 
 
-def _marks(export: Export, number: int, standoff: str) -> list[Mark]:
-    marks: dict[str, Mark] = {}
+def _marks(export: Export, number: int, standoff: str) -> list[Highlight]:
+    marks: dict[str, Highlight] = {}
     values: dict[str, list[str]] = defaultdict(list)  # of the attributes of each id
     for at, line in enumerate(re.split(r"\r*\n" if "\n" in standoff else r"\r", standoff), 1):
         line, place = line.lstrip("\ufeff").strip(), f"line {at} of the .ann file"
         if span := _SPAN.fullmatch(line):
             offsets = [int(offset) for offset in re.findall(r"\d+", span[3])]
             fragments = tuple(zip(offsets[::2], offsets[1::2], strict=True))
-            mark = Mark(span[2], fragments, span[4], place=f"the span on {place}")
+            mark = Highlight(span[2], fragments, span[4], place=f"the span on {place}")
             if marks.setdefault(span[1], mark)[:2] != mark[:2]:
                 raise export.error(number, f"{place} repeats the id of another span. Give each its own.")
         elif attribute := _ATTRIBUTE.fullmatch(line):

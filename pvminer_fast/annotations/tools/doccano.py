@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from pvminer_fast.annotations.formats.rows import Records, Unlabelled, warn_once
-from pvminer_fast.annotations.tools.tasks import Counting, Export, Mark, Task, checked, fragment, label_of, name_of
+from pvminer_fast.annotations.tools.tasks import (
+    Counting,
+    Export,
+    Highlight,
+    Task,
+    checked,
+    fragment,
+    name_of,
+    required_name,
+)
 
 # Labels that were uploaded with the texts keep the offsets of the program that made them.
 _COUNTINGS = [Counting("UTF-16 units"), Counting("grapheme clusters"), Counting(), Counting("UTF-16 units", 1)]
@@ -77,9 +86,9 @@ def _add(export: Export, task: Task, label: Any) -> None:
     if isinstance(name, int):
         warn_once(f"{export.path} has doccano's numbers for its labels. For their names, export it with text labels.")
     if start is None and end is None:
-        task.classes.append(label_of(name))
+        task.classes.append(required_name(name))
     else:
-        task.marks.append(Mark(label_of(name), (fragment(start, end),)))
+        task.marks.append(Highlight(required_name(name), (fragment(start, end),)))
 
 
 def _text_key(record: dict[str, Any]) -> str:

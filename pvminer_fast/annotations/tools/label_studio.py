@@ -12,12 +12,12 @@ from pvminer_fast.annotations.tools.tasks import (
     JOINER,
     Counting,
     Export,
-    Mark,
+    Highlight,
     Task,
     checked,
     fragment,
-    label_of,
     name_of,
+    required_name,
 )
 from pvminer_fast.errors import UserError
 
@@ -32,7 +32,7 @@ class _Work(NamedTuple):
     """A task whose fields still include its text, and its marks by the name of the tag that showed them."""
 
     task: Task
-    marks: dict[str | None, list[Mark]]
+    marks: dict[str | None, list[Highlight]]
 
 
 def wrote(record: dict[str, Any]) -> bool:
@@ -131,17 +131,17 @@ def _add_results(export: Export, work: _Work, results: list[Any]) -> None:
         choices = [choice for value in values for choice in _choices(value)]
         names = [f"{label}{JOINER}{choice}" for label in labels for choice in choices] or labels or choices
         quote = checked(values[0].get("text") or "", str) or None
-        work.marks[tag] += [Mark(name, (fragment(start, end),), quote) for name in names]
+        work.marks[tag] += [Highlight(name, (fragment(start, end),), quote) for name in names]
 
 
 def _labels(value: dict[str, Any]) -> list[str]:
-    return [label_of(label) for label in checked(value.get("labels") or [], list)]
+    return [required_name(label) for label in checked(value.get("labels") or [], list)]
 
 
 def _choices(value: dict[str, Any]) -> list[str]:
     """Nested choices and a taxonomy's items are paths."""
     paths = [*checked(value.get("choices") or [], list), *checked(value.get("taxonomy") or [], list)]
-    return [JOINER.join(map(label_of, path)) if isinstance(path, list) else label_of(path) for path in paths]
+    return [JOINER.join(map(required_name, path)) if isinstance(path, list) else required_name(path) for path in paths]
 
 
 def _fields_shown(works: list[_Work]) -> dict[str | None, str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from pvminer_fast.annotations.formats.rows import warn_once
-from pvminer_fast.annotations.tools.tasks import Counting, Export, Mark, Task
+from pvminer_fast.annotations.tools.tasks import Counting, Export, Highlight, Task
 
 type Ranges = tuple[tuple[int, int], ...]  # in code points
 
@@ -44,11 +44,11 @@ def located(export: Export) -> Iterator[list[Ranges]]:
         )
 
 
-def fits(text: str, mark: Mark, countings: list[Counting]) -> bool:
+def fits(text: str, mark: Highlight, countings: list[Counting]) -> bool:
     return any(_doubt(text, mark, _ranges(text, mark, counting)) < _UNFIT for counting in countings)
 
 
-def _locate(export: Export, task: Task, mark: Mark, countings: list[Counting]) -> Ranges:
+def _locate(export: Export, task: Task, mark: Highlight, countings: list[Counting]) -> Ranges:
     """A quote can vouch for another counting than the export's, as where a program added some of the spans."""
     for counting in countings[: 1 if mark.quote is None else None]:
         ranges = _ranges(task.text, mark, counting)
@@ -106,7 +106,7 @@ def trimmed(text: str, ranges: Ranges) -> Ranges:
     return tuple((end - len(piece), end - len(piece) + len(piece.rstrip())) for end, piece in pieces if piece)
 
 
-def _doubt(text: str, mark: Mark, ranges: Ranges | None) -> int:
+def _doubt(text: str, mark: Highlight, ranges: Ranges | None) -> int:
     """How unlike a person's selection these ranges are."""
     if ranges is None:
         return _UNFIT
@@ -127,7 +127,7 @@ def _doubt(text: str, mark: Mark, ranges: Ranges | None) -> int:
     return min(doubt, _UNFIT - 1)
 
 
-def _ranges(text: str, mark: Mark, counting: Counting) -> Ranges | None:
+def _ranges(text: str, mark: Highlight, counting: Counting) -> Ranges | None:
     """None where an offset is outside the text or inside a character."""
     ruler, ranges = _ruler(text, counting.unit, counting.line_end), []
     for start, end in mark.fragments:

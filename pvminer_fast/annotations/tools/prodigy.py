@@ -5,7 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from pvminer_fast.annotations.formats.rows import Records, Unlabelled
-from pvminer_fast.annotations.tools.tasks import Counting, Export, Mark, Task, checked, fragment, label_of, name_of
+from pvminer_fast.annotations.tools.tasks import (
+    Counting,
+    Export,
+    Highlight,
+    Task,
+    checked,
+    fragment,
+    name_of,
+    required_name,
+)
 
 _COUNTINGS = [Counting(), Counting("UTF-16 units")]  # single characters are selected in the browser
 _ANSWERS = ("accept", "reject", "ignore")
@@ -66,18 +75,18 @@ def _task(export: Export, number: int, record: dict[str, Any]) -> Task:
     task.marks = [_mark(span, record) for span in spans if span.get("answer") in (None, "accept")]
     options = {option["id"]: option.get("text") for option in record.get("options") or ()}
     for choice in checked(record.get("accept") or [], list):
-        task.classes.append(label_of(choice if isinstance(choice, str) else options.get(choice) or choice))
+        task.classes.append(required_name(choice if isinstance(choice, str) else options.get(choice) or choice))
     if record.get("label") is not None:
-        task.classes.append(label_of(record["label"]))
+        task.classes.append(required_name(record["label"]))
     export.left_out["relations"] += len(record.get("relations") or ())
     return task
 
 
-def _mark(span: dict[str, Any], record: dict[str, Any]) -> Mark:
+def _mark(span: dict[str, Any], record: dict[str, Any]) -> Highlight:
     quote, hint = span.get("text"), None
     if record.get("tokens") and span.get("token_start") is not None and span.get("token_end") is not None:
         first, last = fragment(span["token_start"], span["token_end"])
         hint = " ".join(token["text"] for token in record["tokens"][first : last + 1]) or None
-    return Mark(
-        label_of(span["label"]), (fragment(span["start"], span["end"]),), checked(quote or "", str) or None, hint
+    return Highlight(
+        required_name(span["label"]), (fragment(span["start"], span["end"]),), checked(quote or "", str) or None, hint
     )

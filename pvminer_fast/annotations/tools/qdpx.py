@@ -10,7 +10,7 @@ from pvminer_fast.annotations.formats.rows import Unlabelled
 from pvminer_fast.annotations.tools import refi
 from pvminer_fast.annotations.tools.offsets import squeezed
 from pvminer_fast.annotations.tools.refi import guid
-from pvminer_fast.annotations.tools.tasks import JOINER, Counting, Export, Mark, Task, fragment
+from pvminer_fast.annotations.tools.tasks import JOINER, Counting, Export, Highlight, Task, fragment
 from pvminer_fast.errors import UserError
 
 _EXPORTERS = [  # a pattern for the project's `origin`, the tool, and its rule
@@ -101,7 +101,7 @@ class _Project:
                 task.classes.append(self.labels[target])
             else:
                 offsets = fragment(holder.get("startPosition"), holder.get("endPosition"))
-                task.marks.append(Mark(self.labels[target], (offsets,), hint=_hint(holder, bare_text)))
+                task.marks.append(Highlight(self.labels[target], (offsets,), hint=_hint(holder, bare_text)))
         yield from tasks.values() or [Task(number, text, id_, fields, if_empty=Unlabelled.UNCODED)]
 
     def _fields(self, source: Element, case_keys: list[str]) -> dict[str, str]:

@@ -28,7 +28,7 @@ class Counting(NamedTuple):
         return f"{self.unit}{line_end}{', the end included' * self.inclusive}{', from 1' * self.first}"
 
 
-class Mark(NamedTuple):
+class Highlight(NamedTuple):
     """One label on one or more fragments of a text."""
 
     label: str
@@ -47,7 +47,7 @@ class Task:
     id: str | None = None
     fields: dict[str, Any] = field(default_factory=dict)
     annotator: str | None = None
-    marks: list[Mark] = field(default_factory=list)
+    marks: list[Highlight] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)  # labels of the whole message
     if_empty: Unlabelled | None = None  # what having no label means; None is "read, and has no triples"
 
@@ -87,7 +87,7 @@ def name_of(value: Any) -> str | None:
     return None if value is None or isinstance(value, list | dict) else str(value).strip() or None
 
 
-def label_of(value: Any) -> str:
+def required_name(value: Any) -> str:
     return checked(name_of(value), str)
 
 
