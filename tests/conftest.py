@@ -4,12 +4,15 @@ import os
 import pytest
 import torch
 
+from tests.support import interpreter
+
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)  # the models are tiny, and tests run side by side
+    interpreter.quicken()
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -23,8 +26,9 @@ def pytest_unconfigure():
     gc.unfreeze()  # or Triton reports leaks at exit
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def probed_anew(monkeypatch):
+    """For a test that breaks a kernel, which this process may have seen pass."""
     monkeypatch.setattr("pvminer_fast.models.kernel_choice._passed", set())
 
 

@@ -74,9 +74,9 @@ def _typical_steps(job: Job, size: int) -> list[Examples]:
 def _heavy_step(job: Job, size: int) -> Examples:
     """The longest of many random steps that have the longest example."""
     sizes, random = _sizes(job), np.random.default_rng(job.config.seed)
-    longest, *others = np.argsort(-sizes, kind="stable")
-    draws = (random.choice(others, size - 1, replace=False).astype(int) for _ in range(_DRAWS))
-    return [job.examples[index] for index in (longest, *max(draws, key=lambda at: sizes[at].sum()))]
+    longest, others = np.split(np.argsort(-sizes, kind="stable"), [1])
+    draws = (random.choice(others, size - 1, replace=False) for _ in range(_DRAWS))
+    return [job.examples[index] for index in (*longest, *max(draws, key=lambda at: sizes[at].sum()))]
 
 
 def _busiest(spread: Spread, objective: ObjectiveConfig) -> list[Edges]:

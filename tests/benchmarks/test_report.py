@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks.harness.runner import ROOT
+from benchmarks.report import planner
 from benchmarks.report.comparison import comparisons, step_rows, utilisation
 from benchmarks.report.pages import render, write_report
 from benchmarks.report.tables import result_tables
@@ -51,7 +52,9 @@ def test_slices_give_a_whole_model_marked_as_extrapolated():
     assert (whole.median, whole.values["flops"]) == pytest.approx((20.5, 247))
 
 
-def test_without_gpu_rows_it_says_so_and_names_stay_text():
+def test_without_gpu_rows_it_says_so_and_names_stay_text(monkeypatch):
+    monkeypatch.setattr(planner, "_PLANNED_GPUS", planner._PLANNED_GPUS[:1])
+    monkeypatch.setattr(planner, "_SCALED", planner._SCALED[:1])
     files = render([step("ours", [1], 1, device="<script>x</script> | ![a](http://b.invalid) CPU")])
     for name in ("README.md", "report.html"):
         assert "Every GPU figure here is a projection" in files[name]

@@ -84,7 +84,7 @@ def test_adapters_take_turns_on_one_load_of_their_base(tiny_qwen, tiny_llama, sf
     assert loads == [sources[0], *sources[5:]]
 
 
-def test_a_kernel_that_fails_its_probe_stops_prediction(tiny_qwen, monkeypatch):
+def test_a_kernel_that_fails_its_probe_stops_prediction(tiny_qwen, monkeypatch, probed_anew):
     messages, settings = read_messages("sample", None)[6:7], SETTINGS.model_copy(update={"max_new_tokens": 3})
     source, triton = ModelSource.resolve(str(tiny_qwen)), settings.model_copy(update={"kernels": "triton"})
     with monkeypatch.context() as patch:

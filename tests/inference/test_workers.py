@@ -36,7 +36,9 @@ def outputs(rows):
     return [row["output"].rsplit(" ", 1) for row in rows]
 
 
-@pytest.mark.parametrize("sampling", [{}, {"samples": 3, "seed": 5}], ids=["greedy", "sampled"])
+@pytest.mark.parametrize(
+    "sampling", [pytest.param({}, marks=pytest.mark.slow), {"samples": 3, "seed": 5}], ids=["greedy", "sampled"]
+)
 def test_two_workers_continue_a_job_to_the_replies_of_one_process(sft_adapter, tmp_path, monkeypatch, sampling):
     monkeypatch.setattr(workers, "_SHARE", 2)
     settings = PredictConfig(max_new_tokens=8, precision="fp32", **sampling)

@@ -26,7 +26,8 @@ def compile_all(capability, dtype, models):
 
 # Each model takes a quarter of a minute, so each GPU gets one or two. `compile_ahead` takes any other.
 @pytest.mark.parametrize(("capability", "models"), [
-    (80, ["qwen2.5-1.5b"]), (89, ["qwen3.5-9b"]), (90, ["llama-3.1-8b", "gemma-4-31b"]), (100, ["phi-4"]),
+    (89, ["qwen3.5-9b"]), (90, ["llama-3.1-8b", "gemma-4-31b"]), (100, ["phi-4"]),
+    pytest.param(80, ["qwen2.5-1.5b"], marks=pytest.mark.slow),  # with the tiles of 89, and more shared memory
 ])  # fmt: skip
 def test_bf16_fits_without_spills_and_uses_tensor_cores(capability, models):
     builds = compile_all(capability, "bfloat16", models)

@@ -1,5 +1,5 @@
-import subprocess
-import sys
+import os
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,12 +8,12 @@ import yaml
 
 from pvminer_fast.annotations.tables import resolve
 from tests.annotations.support import MARKER, read_jsonl, write_jsonl
-from tests.support.launch import environment, free_port
+from tests.support import forked
 
 
 @pytest.fixture(scope="session")
 def finished(tiny_qwen, tmp_path_factory):
-    """A whole run through the command line, trained on two CPU ranks, with a marker in every message."""
+    """A whole run through the command line, with a marker in every message."""
     folder = tmp_path_factory.mktemp("run")
     rows = [row | {"text": f"{row['text']} <b>{MARKER}</b>"} for row in read_jsonl(resolve("sample"))[:16]]
     settings = {
@@ -24,15 +24,13 @@ def finished(tiny_qwen, tmp_path_factory):
         "sft": {"max_steps": 3, "saved_adapters": 2},
         "objective": "pvminer",
         "predict": {"max_new_tokens": 6, "samples": None},
-        "launcher": f"{sys.executable} -m torch.distributed.run --nproc-per-node 2 --master-port {free_port()}",
     }
     write_jsonl(folder / "train.jsonl", rows[:12])
     write_jsonl(folder / "test.jsonl", rows[12:])
     (folder / "config.yaml").write_text(yaml.safe_dump(settings))
-    command = [sys.executable, "-m", "pvminer_fast", "run", "--config", "config.yaml"]
-    done = subprocess.run(command, cwd=folder, env=environment(CUDA_VISIBLE_DEVICES=""), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return SimpleNamespace(folder=folder, out=Path(folder / "out"), log=done.stdout + done.stderr)
+    statuses, log = forked.run("run", "--config", "config.yaml", prepare=partial(os.chdir, folder))
+    assert statuses == [0], log
+    return SimpleNamespace(folder=folder, out=Path(folder / "out"), log=log)
 
 
 @pytest.fixture

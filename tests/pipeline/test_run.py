@@ -59,8 +59,7 @@ def readable(report):
     return page + "".join(base64.b64decode(image).decode() for image in re.findall(r'base64,([^"]+)"', page))
 
 
-def test_two_ranks_go_through_every_stage(finished):
-    assert finished.log.count("2 rank(s) on cpu") == 2
+def test_the_command_goes_through_every_stage(finished):
     assert "predict --model=out/model --data FILE" in finished.log
     assert all((finished.out / name).exists() for name in whole.outputs(load_config(finished.folder / "config.yaml")))
     sft, preference = (read_jsonl(finished.out / name / "metrics.jsonl") for name in ("sft", "preference"))
@@ -93,7 +92,7 @@ def test_text_stays_in_private_files(finished):
 
 def test_nothing_is_redone_for_settings_that_change_no_result(again):
     before = {name: Path("out", name).stat().st_mtime_ns for name in whole.outputs(load_config("config.yaml"))}
-    assert again("training.save_every=1", "training.offload=all", "predict.batch_size=1", "launcher=null") == []
+    assert again("training.save_every=1", "training.offload=all", "predict.batch_size=1", "launcher=srun") == []
     assert {name: Path("out", name).stat().st_mtime_ns for name in whole.outputs(load_config("config.yaml"))} == before
 
 

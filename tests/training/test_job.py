@@ -305,7 +305,7 @@ def test_what_would_not_be_exact_is_refused_by_name(job, tmp_path, family, chang
         train(job(model=str(folder)))
 
 
-def test_a_kernel_that_fails_its_probe_stops_the_job(job, monkeypatch):
+def test_a_kernel_that_fails_its_probe_stops_the_job(job, monkeypatch, probed_anew):
     from pvminer_kernels.head import sweep
 
     original = sweep.hidden_gradient

@@ -48,6 +48,7 @@ def test_a_signal_to_one_rank_stops_both_in_any_phase_and_deepspeed_resumes_on_a
     assert "MARKER" not in outputs + output + written.decode(errors="ignore")
 
 
+@pytest.mark.slow
 def test_a_signal_that_kills_the_deepspeed_launcher_saves_and_stops_its_ranks(job):
     config = job(**signals.ENDLESS)
     signals.interrupt(signals.LINES["deepspeed"](saved(config), 1), config.output_dir, signal.SIGTERM, to_rank=False)

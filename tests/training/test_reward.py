@@ -1,8 +1,6 @@
 """Learning from the model's own samples: the equations, resuming, what it learns, and what it refuses."""
 
 import json
-import os
-import signal
 from dataclasses import replace
 from functools import partial
 
@@ -119,10 +117,9 @@ def test_a_message_whose_samples_agree_costs_no_training(job, torn):
 def test_a_killed_job_resumes_to_the_same_weights(job, torn):
     settings = {"model": torn, "objective": REWARD, "training": {"epochs": 5, "save_every": 2}}
     unbroken, broken = job(**settings), job(output="broken", **settings)
-    command = "deepspeed", "--master_addr", "127.0.0.1", "--master_port", launch.free_port(), "pvminer_fast/train.py"
-    process = launch.start(*command, "--config", saved(broken))
+    process = forked.Command("train", "--config", saved(broken))
     launch.wait_until(process, lambda: steps_logged(broken.output_dir) >= 5)
-    os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
     launch.finish([process])
     assert not (broken.output_dir / "adapter").exists()
     train(unbroken)
