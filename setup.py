@@ -74,5 +74,5 @@ setup(
             "wandb",
         ],
     },
-    entry_points={"console_scripts": ["pvminer-fast=pvminer_fast.cli:main"]},
+    entry_points={"console_scripts": ["pvminer-fast=pvminer_fast.cli:program"]},
 )

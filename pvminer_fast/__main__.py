@@ -1,3 +1,3 @@
-from pvminer_fast.cli import main
+from pvminer_fast.cli import program
 
-main()
+program()

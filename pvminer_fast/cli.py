@@ -1,6 +1,8 @@
 """The `pvminer-fast` command."""
 
+import atexit
 import errno
+import gc
 import logging
 import os
 import resource
@@ -17,6 +19,7 @@ from pvminer_fast.files.storage import reading_group
 from pvminer_fast.training.stopping import handling
 
 _MENDABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
+_BETWEEN_FULL_COLLECTIONS = 200  # collections of the younger objects. Importing PyTorch and the rest takes fewer
 
 app = typer.Typer(
     help="Train an LLM to extract (Code, Sub-code, Span) triples with PVminerLLM2.",
@@ -58,3 +61,16 @@ def main(arguments: list[str] | None = None) -> None:
             place = error.filename or "writing a file"
             sys.exit(f"error: {place}: {error.strerror}. Mend that and run the command again.")
         sys.exit(f"{describe(error)}error: this was not expected. Please report it with the lines above.")
+
+
+def program(arguments: list[str] | None = None) -> None:
+    """`main` in a process of its own, which spends no seconds on collecting the libraries' million objects."""
+    gc.set_threshold(*gc.get_threshold()[:2], _BETWEEN_FULL_COLLECTIONS)
+    atexit.register(_leave_objects_to_the_system)  # the handlers of later imports run before it
+    main(arguments)
+
+
+def _leave_objects_to_the_system() -> None:
+    gc.freeze()
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # or Triton lists its own objects as leaks

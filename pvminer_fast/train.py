@@ -4,9 +4,9 @@ import sys
 from types import ModuleType
 
 from pvminer_fast import train
-from pvminer_fast.cli import main
+from pvminer_fast.cli import program
 
 if __name__ == "__main__":
-    main(["train", *sys.argv[1:]])
+    program(["train", *sys.argv[1:]])
 else:  # importing this file puts it in the place of the function `pvminer_fast.train`, so it must act as that
     sys.modules[__name__].__class__ = type("Callable", (ModuleType,), {"__call__": staticmethod(train)})

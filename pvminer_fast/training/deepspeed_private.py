@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
+from unittest import mock
 
 import deepspeed
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime import compiler
 from deepspeed.utils import groups
 from torch import Tensor
 
@@ -18,6 +21,12 @@ def without_compiled_ops() -> Iterator[None]:
         yield
     finally:
         del deepspeed.ops.__compatible_ops__
+
+
+def import_muon_uncompiled() -> None:
+    """ZeRO-3 imports this optimizer only to see that ours is another, and `torch.compile` takes seconds to wrap it."""
+    with mock.patch.object(compiler, "compile", lambda: compiler.dummy_decorator):
+        import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
 def whole_size(parameter: Any) -> int:

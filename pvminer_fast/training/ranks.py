@@ -59,7 +59,7 @@ def process_group() -> Iterator[None]:
 def _join() -> None:
     import deepspeed
 
-    from pvminer_fast.training.deepspeed_private import without_compiled_ops
+    from pvminer_fast.training.deepspeed_private import import_muon_uncompiled, without_compiled_ops
 
     global _own_group
     _read_launcher()
@@ -88,6 +88,7 @@ def _join() -> None:
             timeout=_PATIENCE,
         )
         _own_group = True
+    import_muon_uncompiled()
     with without_compiled_ops():
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 

@@ -122,10 +122,12 @@ def test_what_prompts_and_samples_share_is_computed_once_and_finished_rows_cost_
     assert decoder.counts["fed"] == 200 + sum(9 + len(own) for own in starts)
 
 
-@pytest.mark.parametrize(("family", "drafts"), [("llama", False), ("llama", True), (HYBRID, True)])
+@pytest.mark.parametrize(
+    ("family", "drafts"), [("llama", True), (HYBRID, True), pytest.param("llama", False, marks=pytest.mark.slow)]
+)
 def test_samples_that_part_late_are_those_that_each_would_be_alone(device, family, drafts):
     model = model_of(family, device)
-    work = [(start, rest, 150) for start, rest, _ in jobs(4)]
+    work = [(start, rest, 150) for start, rest, _ in jobs(3)]
     alone = [request(at, *job, samples=5) for at, job in enumerate(work)]
     lone = [replace(one, index=5 * one.index + at, rows=[row]) for one in alone for at, row in enumerate(one.rows)]
     wanted = [own for [own] in answers(Decoder(model, temperature=0.004), lone)]

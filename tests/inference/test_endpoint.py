@@ -253,6 +253,7 @@ def test_invalid_triples_are_marked_and_counted(tmp_path, capsys):
     assert "5 of 6 triples invalid (2 span_not_in_message, 1 unknown_code" in capsys.readouterr().out.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_transformers_serve_gives_an_exported_models_local_replies(tiny_llama, tmp_path):
     for package in ("fastapi", "openai", "uvicorn"):
         pytest.importorskip(package)

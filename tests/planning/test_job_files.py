@@ -83,17 +83,20 @@ def test_the_time_limit_stops_and_requeues_the_whole_method_too(script, tiny_qwe
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="starts two ranks on the CPU")
-def test_on_messages_it_runs_the_whole_method_on_two_nodes(plan, user_config, tmp_path):
+@pytest.mark.parametrize("objective", ["sft", pytest.param("pvminer", marks=pytest.mark.slow)])
+def test_on_messages_it_runs_the_whole_method_on_two_nodes(plan, user_config, tmp_path, objective):
     plan("--config", user_config, "--gpus", 2, "--gpus-per-node", 1, "--output", tmp_path / "job")
     assert load_config(tmp_path / "job" / "config.yaml") == load_config(user_config)
     script, out = tmp_path / "job" / "job.sbatch", tmp_path / "run"
     short = "training.max_steps=2", "training.examples_per_step=2", "training.saved_adapters=1", "sft.max_steps=3"
     short += "predict.max_new_tokens=2", "data.template='{{ text }}'"
-    statuses, output = launch.finish([submit(script, SRUN, *short)])
+    statuses, output = launch.finish([submit(script, SRUN, *short, f"objective={objective}")])
     assert statuses == [0] and "REQUEUED" not in output, output
-    assert output.count("2 rank(s)") == 2
-    assert (steps_logged(out / "sft"), steps_logged(out / "preference")) == (3, 2)
-    assert json.loads((out / "results.json").read_text())["models"].keys() == {"sft", "preference"}
+    steps = {"sft": 3} | ({} if objective == "sft" else {"preference": 2})
+    assert output.count("2 rank(s)") == len(steps)
+    assert {
+        name: steps_logged(out / name) for name in json.loads((out / "results.json").read_text())["models"]
+    } == steps
 
 
 def test_the_time_limit_allows_for_sft_and_prediction_and_the_warning_for_a_checkpoint(plan, tmp_path):

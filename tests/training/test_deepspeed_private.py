@@ -36,6 +36,13 @@ def test_the_table_of_ops_decides_whether_one_is_built():
         assert build_shm_op() is None
 
 
+def test_muon_is_imported_without_a_compiler(one_rank):
+    from deepspeed.runtime.zero.muon import original_muon
+
+    assert "@compiler.compile()" in inspect.getsource(original_muon)
+    assert original_muon.muon_update.__code__.co_filename == original_muon.__file__
+
+
 def test_no_other_file_uses_them():
     pattern = re.compile(r"\.ds_\w|deepspeed\.(optimizer|ops|runtime)\b|__compatible_ops__|\.partition\(has")
     users = [path.name for path in (ROOT / "pvminer_fast").rglob("*.py") if pattern.search(path.read_text())]
