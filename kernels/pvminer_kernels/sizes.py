@@ -8,6 +8,7 @@ CPU_RUN, GPU_RUN = 2**19, 2**24  # elements that the PyTorch norm and activation
 ATTENTION_RUN = 256  # queries that the PyTorch attention takes at a time
 HEAD_SCRATCH = 208 * 2**20  # bytes for the Triton head's chunk of logits
 SCRATCH_LOGITS = 24 * 2**20  # in the PyTorch head's chunk; each is held in fp32 and in the input's type
+CHUNK_SIZES = (1, 4, 16, 64)  # tokens that the gated delta rule takes at a time
 PAGE = 64  # tokens whose keys and values the decoder stores together; every attention tile divides it
 
 

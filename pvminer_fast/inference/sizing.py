@@ -49,7 +49,8 @@ def capacity_that_fits(model: Any, shape: ModelShape, rows: int, tokens: int, si
     """For so many rows and a whole context more, or as much as each device has room for beside a pass's work."""
     width, states = model.dtype.itemsize, states_for(shape, rows)
     work = width * (sizes.tokens * 8 * (shape.mlp + shape.hidden) + 2 * sizes.logit_rows * shape.vocabulary)
-    work += sizes.tokens * recurrence_bytes(shape) + 4 * storage_bytes(shape, width, Capacity(0, states)) / shape.layers
+    work += sizes.tokens * recurrence_bytes(shape) / 2  # without its backward
+    work += 4 * storage_bytes(shape, width, Capacity(0, states)) / shape.layers
     layers: Counter[torch.device] = Counter(next(layer.parameters()).device for layer in model.get_decoder().layers)
     room = min((USABLE_SHARE * free_memory(device) - work) * shape.layers / count for device, count in layers.items())
     wanted = Capacity(rows * (pages_for(tokens) + 1), states)

@@ -52,6 +52,8 @@ class LayerShape:
     others: int = 0  # the parameters that are neither the projections' weights nor the experts'
     shared_width: int = 0  # what later tokens need of a token: its keys and values, or the recurrence's inputs
     other_width: int = 0  # what backward keeps beside attention's and the MLP's values
+    trained_width: int = 0  # what it keeps too when all weights are trained
+    routed_width: int = 0  # the copies of a token that go to its experts
 
     def project(self, group: Group, inputs: int, outputs: list[int]) -> None:
         """A projection that stands for several has all their outputs. One without outputs is absent."""
@@ -62,7 +64,8 @@ class LayerShape:
 def layer_shapes(shape: "ModelShape") -> Iterator[LayerShape]:
     family, own = shape.family, shape.own
     for index, kind in enumerate(shape.layer_types):
-        layer = LayerShape(others=family.norms * shape.hidden, other_width=(family.norms - 2) * shape.hidden)
+        layer = LayerShape(others=family.norms * shape.hidden)
+        layer.other_width = layer.trained_width = (family.norms - 2) * shape.hidden
         borrows = index >= shape.layers - own.get("num_kv_shared_layers", 0)  # an earlier layer's keys and values
         if kind == RECURRENT:
             _add_recurrence(layer, family, shape.hidden, own)
@@ -97,6 +100,7 @@ def _add_attention(layer: LayerShape, shape: "ModelShape", kind: str, borrows: b
     layer.others += biases + norms + family.sinks * shape.heads
     layer.shared_width = 2 * kv_heads * size
     layer.other_width += bool(family.qk_norm) * (query + key) + family.gated_queries * 2 * query
+    layer.trained_width += bool(family.qk_norm) * (query + key)
 
 
 def _add_recurrence(layer: LayerShape, family: Family, hidden: int, own: Mapping[str, Any]) -> None:
@@ -117,4 +121,7 @@ def _add_experts(layer: LayerShape, family: Family, hidden: int, own: Mapping[st
     layer.experts = count * (3 * hidden * width + family.experts.biases * (2 * width + hidden))
     layer.multiplied += hidden * (count + 3 * (active * width + common))
     layer.others += hidden * (count + of_hidden + 3 * common) + count * (of_count + family.experts.biases)
-    layer.other_width += active * (hidden + family.experts.kept * width) + 3 * common + count
+    layer.routed_width = active * hidden
+    layer.other_width += 2 * layer.routed_width + active * family.experts.kept * width + count
+    layer.other_width += 3 * common + hidden * bool(common)
+    layer.trained_width += layer.routed_width + active * width + common

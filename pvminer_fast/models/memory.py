@@ -39,11 +39,13 @@ class Batch(NamedTuple):
 
 
 @cache
-def recurrence_bytes(shape: ModelShape) -> float:
-    """What a token takes in fp32 while one layer's gated delta rule and its backward run."""
-    if not (sizes := next((layer.recurrence for layer in shape.stack if layer.recurrence), None)):
+def recurrence_bytes(shape: ModelShape, trained: bool = False) -> float:
+    """What a token takes in fp32 while one layer's gated delta rule and its backward run. The factors are counted."""
+    if not (own := next((layer.recurrence for layer in shape.stack if layer.recurrence), None)):
         return 0
-    return 4 * sizes.heads * (6 * (sizes.key_size + sizes.value_size) + sizes.key_size * sizes.value_size / 32)
+    chunk = sizes.CHUNK_SIZES[-1]
+    in_a_head = 9 * (own.key_size + own.value_size) + 8 * chunk + 4 * own.key_size * own.value_size / chunk
+    return 4 * (own.heads * in_a_head + own.channels * (3.5 + trained * (own.convolution - 1)))
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class MemoryModel:
         """What one token leaves in one layer for backward."""
         shape = self.shape
         saved = 4 * shape.hidden + 2 * shape.query_width + shape.shared_width + 2 * shape.mlp_width + shape.other_width
-        saved += 7 * self.lora_rank if self.lora_rank else shape.mlp_width
+        saved += 7 * self.lora_rank if self.lora_rank else shape.mlp_width + shape.trained_width
         if not self.fused:
             saved += shape.query_width + 2 * key_copies * shape.kv_width
             saved += 0 if self.lora_rank else 2 * shape.hidden + shape.mlp_width
@@ -155,16 +157,16 @@ class MemoryModel:
         The `recomputed` layers keep only their input.
         """
         shape, width, tokens, rows = self.shape, self.width, batch.tokens, batch.rows
-        layer, passing = self.layer_activations(batch.copies), 2 * (shape.widest_mlp + shape.hidden) * width
+        layer = self.layer_activations(batch.copies)
+        passing = 2 * (shape.widest_mlp + shape.routed_width + shape.hidden) * width
         if recomputed == shape.layers:
+            above_the_mean = 2 * (shape.widest_mlp - shape.mlp_width) + 4 * (shape.widest_query - shape.query_width)
             # Its input is among those kept, and the last norm has let go of two more.
-            in_layer = tokens * (
-                passing + layer + (2 * (shape.widest_mlp - shape.mlp_width) - 3 * shape.hidden) * width
-            )
+            in_layer = tokens * (passing + layer + (above_the_mean - 3 * shape.hidden) * width)
         else:  # the last layer's backward, or that of the one before it, when the last has let go
             earlier = tokens * passing - self._in_last_layer(batch) if shape.layers > 1 else 0
             in_layer = max((tokens - batch.unread) * passing, earlier)
-        in_layer += tokens * recurrence_bytes(shape)
+        in_layer += tokens * max(0, recurrence_bytes(shape, not self.lora_rank) - passing)  # which is over by then
         if not self.fused and (shape.family.sinks or shape.family.attention_cap):  # a run's scores, in fp32
             in_layer += 4 * 4 * tokens * shape.heads * sizes.ATTENTION_RUN
         if self.lora_rank and not self.fused:  # the activation's temporaries, for one run of rows

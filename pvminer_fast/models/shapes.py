@@ -125,6 +125,10 @@ class ModelShape:
         return self.mean(lambda layer: self.heads * layer.attention.head_size if layer.attention else 0)
 
     @cached_property
+    def widest_query(self) -> int:
+        return max(self.heads * layer.attention.head_size if layer.attention else 0 for layer in self.stack)
+
+    @cached_property
     def kv_width(self) -> float:
         return self.mean(lambda layer: layer.shared_width / 2 if layer.attention else 0)
 
@@ -148,6 +152,14 @@ class ModelShape:
     @cached_property
     def other_width(self) -> float:
         return self.mean(lambda layer: layer.other_width)
+
+    @cached_property
+    def trained_width(self) -> float:
+        return self.mean(lambda layer: layer.trained_width)
+
+    @cached_property
+    def routed_width(self) -> float:
+        return self.mean(lambda layer: layer.routed_width)
 
     @cached_property
     def expert_parameters(self) -> float:

@@ -33,6 +33,24 @@ def test_peak_memory_is_predicted_within_a_tenth(one_rank, shape, workload, vari
     assert predicted == pytest.approx(seen["peak_bytes"], rel=0.1)
 
 
+DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 48}
+
+
+@pytest.mark.parametrize(("model_type", "own", "variant"), [
+    ("qwen3_5_text", {"pattern": "rrrf", "changes": DELTA_NET}, "recompute"),
+    ("qwen3_moe", {"changes": EXPERTS}, "all-weights"),
+])  # fmt: skip
+def test_a_recurrence_and_experts_are_not_underestimated(one_rank, model_type, own, variant):
+    seen = count_peak("fp32", ModelShape(4, 128, 320, 4, 1, 32, 700, False, False, model_type, **own), "tiny", variant)
+    assert 0.95 < predicted_peak(SimpleNamespace(values=seen)) / seen["peak_bytes"] < 1.25
+
+
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("rank", [16, None])
 @pytest.mark.parametrize("gib", [24, 80])

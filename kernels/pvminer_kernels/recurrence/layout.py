@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pvminer_kernels.backend import send
+from pvminer_kernels.sizes import CHUNK_SIZES
 
-CHUNK_SIZES = (1, 4, 16, 64)
 _STATE_COST, _LEVEL_COST = 12, 24  # of a chunk's state and of a step of the scan, as so many tokens
 
 
