@@ -70,3 +70,8 @@ def test_a_mistake_is_named(load, text, override, message):
     with pytest.raises(UserError) as error:
         load(text, override)
     assert message in str(error.value)
+
+
+def test_another_objective_over_a_built_config_starts_from_its_own_defaults():
+    built = load_config("demo")
+    assert load_config(built, ["objective.name=dpo"]).objective == load_config("demo", ["objective.name=dpo"]).objective

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from pvminer_fast.config.schema import Section
 
 HeldOut = Annotated[float, Field(gt=0, lt=1)]
+RUN_DEFAULTS = {"class_weights": "none"}  # of `objective`. docs/study.md gives the evidence
 AGREEMENT: Final = "agreement"
 VoteRule = Literal["agreement"] | Annotated[float, Field(gt=0, le=1)]  # a number is the share that a triple needs
 

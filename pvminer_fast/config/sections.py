@@ -7,6 +7,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    ModelWrapValidatorHandler,
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
@@ -102,13 +103,15 @@ class ObjectiveConfig(Section):
     penalty: NonNegativeFloat = 50.0
     samples: Annotated[int, Field(ge=2)] = 8
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _fill_defaults(cls, values: Any) -> Any:
+    def _fill_defaults(cls, values: Any, build: ModelWrapValidatorHandler[Self]) -> Self:
         values = {"name": values} if isinstance(values, str) else values
         if not isinstance(values, dict):
-            return values
-        return merge(_OBJECTIVE_DEFAULTS.get(str(values.get("name", "pvminer")), {}), values)
+            return build(values)
+        objective = build(merge(_OBJECTIVE_DEFAULTS.get(str(values.get("name", "pvminer")), {}), values))
+        objective.model_fields_set.intersection_update(values)  # a default is not something that the user gave
+        return objective
 
     @model_validator(mode="after")
     def _refuse_keys_of_others(self) -> Self:
@@ -116,6 +119,15 @@ class ObjectiveConfig(Section):
             if key != "name" and (key in _REWARD_KEYS) != self.uses_samples and getattr(self, key) != field.default:
                 raise ValueError(f"`{self.name}` does not use `{key}`. Leave it out, or change `objective.name`")
         return self
+
+    def unless_chosen(self, defaults: dict[str, Any]) -> Self:
+        """With other defaults, unless the config names an objective or says how to weigh the classes."""
+        chosen = self.model_fields_set & {"name", "class_weights", "class_weight_power"}
+        return self if chosen else self.model_copy(update=defaults)
+
+    @property
+    def title(self) -> str:
+        return self.name + ", no class weights" * (self.name == "pvminer" and self.class_weights == "none")
 
     @property
     def uses_samples(self) -> bool:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pvminer_fast.annotations.tables import FORMAT_VERSION
+from pvminer_fast.config.pipeline import RUN_DEFAULTS
 from pvminer_fast.errors import UserError
 from pvminer_fast.files.guards import OTHER_OUTPUT_DIR, refuse_overwrite
 from pvminer_fast.files.stopwatch import Stopwatch, add_seconds
@@ -26,6 +27,7 @@ class Ledger:
         self._stages: dict[str, tuple[str, bool]] = {}
         self.weights: dict[str, str] = {}  # digests of weight files, so that a finished run need not read them again
         self.seconds: dict[str, dict[str, float]] = {}  # by output, then by part
+        self.defaults = RUN_DEFAULTS  # a folder keeps those that it began with, so that an upgrade retrains nothing
         self.watch = Stopwatch(REST)  # of the stage that is running, or of the time since the last
         if self._path.exists():
             try:
@@ -33,6 +35,7 @@ class Ledger:
                 check_version(self._path, stored["format_version"], FORMAT_VERSION)
                 self._stages = {name: (key, finished) for name, (key, finished) in stored["stages"].items()}
                 self.weights = stored.get("weights", {})
+                self.defaults = dict(stored.get("defaults", {}))
                 self.seconds = {name: dict(parts) for name, parts in stored.get("seconds", {}).items()}
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise UserError(
@@ -109,5 +112,6 @@ class Ledger:
             "stages": self._stages,
             "weights": self.weights,
             "seconds": self.seconds,
+            "defaults": self.defaults,
         }
         write_text(self._path, json.dumps(record, indent=1) + "\n")

@@ -41,6 +41,7 @@ def run(config: Config) -> Results:
     """Run every stage that is not finished, and return the scores."""
     first, *others = read_folds(config)
     with open_ledger(config, outputs(config)) as ledger:
+        config = config.model_copy(update={"objective": config.objective.unless_chosen(ledger.defaults)})
         folds = [_run_fold(config, number, splits, ledger) for number, splits in enumerate(others, 2)]
         with closing(_Run(config, first, ledger)) as stages:
             return stages.run(folds)
@@ -112,7 +113,7 @@ class _Run(Stages):
             if name == "sft":
                 title, scores = "SFT", {split: trial.evaluation for split, trial in ours.items()}
             else:
-                title, scores = f"SFT + {self.config.objective.name}", {at: ours[at].against(sft[at]) for at in ours}
+                title, scores = f"SFT + {self.config.objective.title}", {at: ours[at].against(sft[at]) for at in ours}
                 results.margin = margin(ours["validation"], sft["validation"], len(candidates) or 1)
             results.models[name] = ModelScores(title=title, candidates=candidates, used=used, **scores)
         return results

@@ -281,3 +281,27 @@ def test_results_that_were_scored_by_other_rules_are_scored_again_without_a_mode
     report.write_text("12.3")
     assert again() == []
     assert (path.read_text(), "How well the model labels" in report.read_text()) == (right, True)
+
+
+def test_class_weights_are_left_out_unless_the_config_asks_for_the_papers_method(small, monkeypatch):
+    class Seen(Exception):
+        pass
+
+    def see(stages, folds):
+        raise Seen(stages.config.objective)
+
+    def objective(*overrides):
+        with pytest.raises(Seen) as seen:
+            whole.run(load_config(unnamed, overrides))
+        return seen.value.args[0]
+
+    unnamed = load_config(small | {"objective": None})
+    monkeypatch.setattr(whole._Run, "run", see)
+    paper = load_config(small).objective.model_dump()
+    assert paper["class_weights"] == "inverse_frequency" and unnamed.objective.model_dump() == paper
+    assert objective().model_dump() == paper | {"class_weights": "none"}
+    assert objective().title == "pvminer, no class weights"
+    assert objective("objective.beta=0.3").model_dump() == paper | {"class_weights": "none", "beta": 0.3}
+    assert objective("objective.name=pvminer").model_dump() == paper
+    assert objective("objective.class_weights=inverse_frequency").model_dump() == paper
+    assert objective("objective.class_weight_power=0.5").model_dump() == paper | {"class_weight_power": 0.5}

@@ -29,7 +29,9 @@ def contents():
 
 def test_nothing_is_trained_or_predicted_again_and_the_model_is_exported_from_the_moved_base():
     before = contents()
-    assert pvminer_fast.run("config.yaml").exported == "sft"
+    for _ in range(2):  # the first rewrites the ledger
+        results = pvminer_fast.run("config.yaml")
+        assert (results.exported, results.models["preference"].title) == ("sft", "SFT + pvminer")
     assert before.items() <= contents().items()
     assert {path.name for path in contents().keys() - before} == {"sft+vote-validation.jsonl", "sft+vote-test.jsonl"}
     assert {"sft", "preference", "predict on test"} <= {*read_timing("out").untimed}
