@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from benchmarks.cases.candidates import attention, candidates
@@ -32,6 +33,7 @@ def test_the_case_gives_a_table(tmp_path, device):
     assert [line["Speed"] for line in table.lines if line["Way"] == "present"][:2] == ["1.00x"] * 2
 
 
+@pytest.mark.slow
 def test_they_fit_an_h100():
     command = [sys.executable, "-m", "tests.benchmarks.compile_candidates"]
     output = subprocess.check_output(command, env=launch.environment(TRITON_INTERPRET="0"), cwd=launch.ROOT)

@@ -123,7 +123,8 @@ def test_what_prompts_and_samples_share_is_computed_once_and_finished_rows_cost_
 
 
 @pytest.mark.parametrize(
-    ("family", "drafts"), [("llama", True), (HYBRID, True), pytest.param("llama", False, marks=pytest.mark.slow)]
+    ("family", "drafts"),
+    [(HYBRID, True), *(pytest.param("llama", drafts, marks=pytest.mark.slow) for drafts in (False, True))],
 )
 def test_samples_that_part_late_are_those_that_each_would_be_alone(device, family, drafts):
     model = model_of(family, device)

@@ -24,15 +24,19 @@ def compile_all(capability, dtype, models):
     return builds
 
 
-# Each model takes a quarter of a minute, so each GPU gets one or two. `compile_ahead` takes any other.
+# Each model takes half a minute, so each GPU gets one or two. `compile_ahead` takes any other.
 @pytest.mark.parametrize(("capability", "models"), [
-    (89, ["qwen3.5-9b"]), (90, ["llama-3.1-8b", "gemma-4-31b"]), (100, ["phi-4"]),
-    pytest.param(80, ["qwen2.5-1.5b"], marks=pytest.mark.slow),  # with the tiles of 89, and more shared memory
+    (89, ["qwen3.5-9b"]),  # the least shared memory, and wide heads
+    (90, ["llama-3.1-8b"]),
+    pytest.param(80, ["qwen2.5-1.5b"], marks=pytest.mark.slow),
+    pytest.param(90, ["gemma-4-31b"], marks=pytest.mark.slow),
+    pytest.param(100, ["phi-4"], marks=pytest.mark.slow),
 ])  # fmt: skip
 def test_bf16_fits_without_spills_and_uses_tensor_cores(capability, models):
     builds = compile_all(capability, "bfloat16", models)
     assert [build for build in builds if build["has_dot"] != build["tensor_cores"]] == []
 
 
+@pytest.mark.slow
 def test_fp32_products_are_exact():
     assert not any(build["tf32"] for build in compile_all(90, "float32", ["qwen2.5-1.5b"]))

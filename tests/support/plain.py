@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 
 import peft
 import torch
@@ -42,7 +42,8 @@ class Plain:
 
     def __init__(self, model, examples, objective):
         self.model, self.objective = model, objective
-        self.frozen = copy.deepcopy(model).requires_grad_(False)
+        self.frozen = frozen = copy.deepcopy(model).requires_grad_(False)
+        self._reference = cache(lambda example, at: answer_logprobs(frozen, example.prompt, example.answers[at].ids))
         counts = Counter(code for example in examples for code in example.codes or ["no annotation"])
         of_count = {"inverse_frequency": lambda n: 1 / n, "effective_number": lambda n: 0.01 / (1 - 0.99**n)}
         of_count = of_count.get(objective.class_weights, lambda n: 1)
@@ -62,19 +63,24 @@ class Plain:
         values = [max((weight for bit, weight in named if role & bit), default=scaffold) for role in roles]
         return torch.tensor(values, device=self.model.device)
 
-    def _reward(self, example, answer, other):
-        """r and the policy's log-probs."""
-        logprobs = answer_logprobs(self.model, example.prompt, answer.ids)
-        reference = 0 if self.objective.name == "simpo" else answer_logprobs(self.frozen, example.prompt, answer.ids)
+    def _reward(self, example, logprobs, at, against):
+        """r of the answer at this place, in a pair with the one at that."""
+        answer, other = example.answers[at], example.answers[against]
+        reference = 0 if self.objective.name == "simpo" else self._reference(example, at)
         weights = self._weights(answer.roles, self.objective.weights.scaffold)
         first = next(place for place, (a, b) in enumerate(zip(answer.ids, other.ids, strict=False)) if a != b)
         weights[first] = max(weights[first], self.objective.weights.divergence)
         reward = (weights * (logprobs - reference)).sum()
-        return (reward / weights.sum() if self.objective.normalize and weights.any() else reward), logprobs
+        return reward / weights.sum() if self.objective.normalize and weights.any() else reward
 
-    def pair_loss(self, example, rejected):
-        objective, chosen = self.objective, example.answers[0]
-        (c, logprobs), (j, _) = self._reward(example, chosen, rejected), self._reward(example, rejected, chosen)
+    def pairs_loss(self, example):
+        """Summed over its pairs."""
+        logprobs = [answer_logprobs(self.model, example.prompt, answer.ids) for answer in example.answers]
+        return sum(self._pair_loss(example, at, logprobs[0], logprobs[at]) for at in range(1, len(logprobs)))
+
+    def _pair_loss(self, example, at, logprobs, rejected_logprobs):
+        objective, chosen, rejected = self.objective, example.answers[0], example.answers[at]
+        c, j = self._reward(example, logprobs, 0, at), self._reward(example, rejected_logprobs, at, 0)
         beta, n_c, n_j = objective.beta, len(chosen.ids), len(rejected.ids)
         preference = {
             "pvminer": -logsigmoid(beta * (c - j)),
@@ -106,15 +112,17 @@ class Plain:
             losses = map(self.sft_loss, examples)
         else:
             count = sum(len(example.answers) - 1 for example in examples)
-            losses = (self.pair_loss(example, rejected) for example in examples for rejected in example.answers[1:])
+            losses = map(self.pairs_loss, examples)
         total = 0
         for loss in losses:
-            (loss / count).backward()
+            if torch.is_grad_enabled():
+                (loss / count).backward()
             total += loss.item() / count
         return total
 
     def check(self, figures):
         """A subclass checks the other figures of the last step."""
 
+    @torch.no_grad()
     def validation_error(self, figures, examples):
         return abs(figures["loss"] / self.backward(examples) - 1)
