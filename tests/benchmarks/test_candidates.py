@@ -16,6 +16,8 @@ from pvminer_kernels.attention.reference import tree_attention
 from pvminer_kernels.probe import Probe, branching_tree, compare
 from tests.support import launch
 
+pytestmark = pytest.mark.slow
+
 
 def test_each_way_of_attention_matches_the_definition(device):
     ends, dtype = branching_tree(270, [70, 21]), torch.bfloat16 if device.type == "cuda" else torch.float32
@@ -33,7 +35,6 @@ def test_the_case_gives_a_table(tmp_path, device):
     assert [line["Speed"] for line in table.lines if line["Way"] == "present"][:2] == ["1.00x"] * 2
 
 
-@pytest.mark.slow
 def test_they_fit_an_h100():
     command = [sys.executable, "-m", "tests.benchmarks.compile_candidates"]
     output = subprocess.check_output(command, env=launch.environment(TRITON_INTERPRET="0"), cwd=launch.ROOT)

@@ -16,6 +16,8 @@ from benchmarks.suite import smoke_cases
 from pvminer_fast.planning.results import latest, read_results
 from tests.support import forked, launch
 
+pytestmark = pytest.mark.slow
+
 
 def measure(case, results):
     """As the suite's worker does, but in a process that has its imports already."""
@@ -27,7 +29,6 @@ def measure(case, results):
     sys.exit(bool(recorder.failures))
 
 
-@pytest.mark.slow
 def test_the_command_times_a_whole_job_and_a_whole_run(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--smoke", "--output", tmp_path, "job/tiny", "run/tiny"]
     finished = subprocess.run(command, cwd=launch.ROOT, env=launch.environment(), capture_output=True, text=True)

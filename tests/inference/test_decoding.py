@@ -19,6 +19,7 @@ from pvminer_fast.inference.sizing import SIZES, Capacity
 from pvminer_kernels.sizes import PAGE
 from tests.support.decoding import answers, drafter_for, generate, request
 from tests.support.families import DELTA_NET, FAMILIES
+from tests.support.marks import slow
 from tests.support.tiny import tiny_model
 
 STOPS = range(10, 30)  # so many that rows finish at different steps
@@ -51,7 +52,7 @@ def requests(work, **settings):
     return (request(at, *job, STOPS, **settings) for at, job in enumerate(work))
 
 
-@pytest.mark.parametrize("family", ["qwen2", "llama", "gpt_oss", "gemma2", HYBRID])
+@pytest.mark.parametrize("family", ["qwen2", "gpt_oss", "gemma2", HYBRID, slow("llama")])
 def test_greedy_equals_generate_with_drafts_or_without(device, family):
     model, work = model_of(family, device), jobs(13)
     wanted = [[generate(model, start + rest, limit, STOPS)] for start, rest, limit in work]
@@ -64,7 +65,7 @@ def test_greedy_equals_generate_with_drafts_or_without(device, family):
         assert 0 < saved < decoder.counts["drafted"] if drafts else saved == 0
 
 
-@pytest.mark.parametrize("samples", [None, 2])
+@pytest.mark.parametrize("samples", [None, slow(2)])
 def test_through_the_triton_kernels(device, samples):
     model, work = model_of("qwen2", device), [(start, rest, min(limit, 9)) for start, rest, limit in jobs(4)]
     wanted = answers(Decoder(copy.deepcopy(model), backend="torch"), requests(work, samples=samples))
@@ -124,7 +125,7 @@ def test_what_prompts_and_samples_share_is_computed_once_and_finished_rows_cost_
 
 @pytest.mark.parametrize(
     ("family", "drafts"),
-    [(HYBRID, True), *(pytest.param("llama", drafts, marks=pytest.mark.slow) for drafts in (False, True))],
+    [(HYBRID, True), slow("llama", False), slow("llama", True)],
 )
 def test_samples_that_part_late_are_those_that_each_would_be_alone(device, family, drafts):
     model = model_of(family, device)

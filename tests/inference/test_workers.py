@@ -17,6 +17,7 @@ from pvminer_fast.inference.predict import predict_file
 from pvminer_fast.inference.workers import Workers
 from tests.annotations.support import MARKER, read_jsonl
 from tests.support.launch import ROOT
+from tests.support.marks import slow
 from tests.support.stand_in_replier import StandIn
 
 PROMPTER = Prompter(Codebook.load("pv-miner"), "Label: {{ text }}")
@@ -36,9 +37,7 @@ def outputs(rows):
     return [row["output"].rsplit(" ", 1) for row in rows]
 
 
-@pytest.mark.parametrize(
-    "sampling", [pytest.param({}, marks=pytest.mark.slow), {"samples": 3, "seed": 5}], ids=["greedy", "sampled"]
-)
+@pytest.mark.parametrize("sampling", [slow({}), {"samples": 3, "seed": 5}], ids=["greedy", "sampled"])
 def test_two_workers_continue_a_job_to_the_replies_of_one_process(sft_adapter, tmp_path, monkeypatch, sampling):
     monkeypatch.setattr(workers, "_SHARE", 2)
     settings = PredictConfig(max_new_tokens=8, precision="fp32", **sampling)

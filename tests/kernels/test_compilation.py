@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support import launch
+from tests.support.marks import slow
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 KERNELS = {
@@ -26,11 +27,11 @@ def compile_all(capability, dtype, models):
 
 # Each model takes half a minute, so each GPU gets one or two. `compile_ahead` takes any other.
 @pytest.mark.parametrize(("capability", "models"), [
-    (89, ["qwen3.5-9b"]),  # the least shared memory, and wide heads
     (90, ["llama-3.1-8b"]),
-    pytest.param(80, ["qwen2.5-1.5b"], marks=pytest.mark.slow),
-    pytest.param(90, ["gemma-4-31b"], marks=pytest.mark.slow),
-    pytest.param(100, ["phi-4"], marks=pytest.mark.slow),
+    slow(80, ["qwen2.5-1.5b"]),
+    slow(89, ["qwen3.5-9b"]),
+    slow(90, ["gemma-4-31b"]),
+    slow(100, ["phi-4"]),
 ])  # fmt: skip
 def test_bf16_fits_without_spills_and_uses_tensor_cores(capability, models):
     builds = compile_all(capability, "bfloat16", models)

@@ -6,6 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pvminer_kernels import score_answers, token_logprobs
 from pvminer_kernels.head import chunked, sweep
+from tests.support.marks import slow
 
 pytestmark = pytest.mark.parametrize("backend", ["triton", "torch"])
 
@@ -47,9 +48,7 @@ def test_odd_shapes(device, backend, rows, width, vocabulary):
     assert_matches_float64(*inputs(device, rows, width, vocabulary), backend, 1e-5)
 
 
-@pytest.mark.parametrize(
-    "vocabulary", [32_003, *(pytest.param(size, marks=pytest.mark.slow) for size in (50_257, 128_256, 151_936))]
-)
+@pytest.mark.parametrize("vocabulary", [32_003, *map(slow, (50_257, 128_256, 151_936))])
 def test_first_and_last_id_of_real_vocabularies(device, backend, vocabulary):
     hidden, weight, targets = inputs(device, 2, 8, vocabulary)
     wanted, leaves = in_float64(hidden, weight, targets)

@@ -31,9 +31,11 @@ from tests.support import forked, lockstep, pairs
 from tests.support.decoding import generate
 from tests.support.families import DELTA_NET, FAMILIES, save_family
 from tests.support.jobs import tiny_job
+from tests.support.marks import slow
 from tests.support.tiny import load_whole, tiny_model
 
 SHORT = {"objective": {"name": "sft"}, "training": {"max_steps": 2, "examples_per_step": 2}}
+TWINS = {"gemma3_text", "gemma4_unified_text", "ministral3", "mistral", "qwen3"}  # nearly another of the families
 PROMPTER = Prompter(Codebook.load("pv-miner"), "Label the message that the patient sent. " * 3 + "{{ text }}")
 
 
@@ -69,8 +71,9 @@ def test_two_ranks_that_shard_the_weights_and_split_the_instruction(tmp_path_fac
         assert result["tokens"] < 1.1 and result["share_held"] < 0.51
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gemma4_text", "gpt_oss", "phi3"])  # the others call the kernels alike
+@pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", slow("gemma2"), slow("phi3")])
 def test_through_the_triton_kernels(one_rank, folder):
+    """The other families call the kernels as one of these does."""
     training = {"kernels": "triton", "max_steps": 2, "examples_per_step": 1}
     assert_exact(lockstep.compare(SHORT | {"model": str(folder), "instructions": [""], "training": training}))
 
@@ -92,7 +95,7 @@ def logits(model):
     return model(torch.arange(3, 40, device=model.device)[None]).logits
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [slow(name) if name in TWINS else name for name in FAMILIES])
 def test_an_adapter_loads_in_peft_predicts_as_generate_does_and_exports(one_rank, folder, tmp_path):
     settings = {"data": {"validation": None}, "training": {"max_steps": 2, "learning_rate": 0.05}}
     adapter = train(tiny_job(folder, tmp_path / "out", pairs.write_pairs(tmp_path / "pairs.jsonl"), settings))

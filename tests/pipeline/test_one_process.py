@@ -58,6 +58,7 @@ def test_a_run_gives_the_gpus_memory_back(small):
     assert torch.cuda.memory_reserved() - before <= 256 << 20
 
 
+@pytest.mark.slow
 def test_training_leaves_no_rank_variable_and_a_launcher_then_works(small, monkeypatch):
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "GLOO_SOCKET_IFNAME"):
         monkeypatch.delenv(name, raising=False)

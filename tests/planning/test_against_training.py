@@ -62,6 +62,7 @@ def test_any_micro_batch_within_the_automatic_budget_fits(name, rank, gib):
     assert budget > 1 or model.peak(Batch.worst(1000), model.shape.layers) > 0.9 * memory
 
 
+@pytest.mark.slow
 def test_traffic_is_what_four_real_ranks_receive_alone_and_in_groups_of_two(tmp_path):
     statuses, output = forked.run(ranks=4, prepare=partial(count_all, tmp_path / "out"))
     assert statuses == [0] * 4, output

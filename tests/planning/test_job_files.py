@@ -13,6 +13,7 @@ import torch
 from pvminer_fast.config import load_config
 from tests.support import launch
 from tests.support.jobs import steps_logged
+from tests.support.marks import slow
 from tests.support.pairs import write_pairs
 from tests.support.slurm import SRUN, submit
 
@@ -83,7 +84,7 @@ def test_the_time_limit_stops_and_requeues_the_whole_method_too(script, tiny_qwe
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="starts two ranks on the CPU")
-@pytest.mark.parametrize("objective", ["sft", pytest.param("pvminer", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("objective", ["sft", slow("pvminer")])
 def test_on_messages_it_runs_the_whole_method_on_two_nodes(plan, user_config, tmp_path, objective):
     plan("--config", user_config, "--gpus", 2, "--gpus-per-node", 1, "--output", tmp_path / "job")
     assert load_config(tmp_path / "job" / "config.yaml") == load_config(user_config)

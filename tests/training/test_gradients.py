@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from pvminer_fast.training.reference import example_key
 from tests.support import forked, lockstep, pairs
+from tests.support.marks import slow
 from tests.support.plain import with_lora
 from tests.support.tiny import save_tiny_model
 
@@ -76,7 +77,7 @@ def test_two_ranks(on_two_ranks, name):
         assert on_two_ranks[name]["share_held"] < 0.51
 
 
-@pytest.mark.parametrize(("lora", "budget"), [({"rank": 4, "alpha": 6}, 1), (None, "auto")])
+@pytest.mark.parametrize(("lora", "budget"), [({"rank": 4, "alpha": 6}, 1), slow(None, "auto")])
 def test_through_the_triton_kernels(one_rank, tiny_qwen, lora, budget):
     training = SHARDED | {"kernels": "triton", "max_steps": 2, "examples_per_step": 2}
     training |= {"tokens_per_micro_batch": budget, "share_instruction": True}

@@ -13,13 +13,15 @@ from safetensors.torch import load_file
 from pvminer_fast.training import train
 from tests.support import faults, forked, launch, pairs
 from tests.support.jobs import lines, losses, saved, steps_logged, weights
+from tests.support.marks import slow
 from tests.training import kills, signals
 from tests.training.signals import TRAIN
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="starts ranks on the CPU")
 
 
-def test_a_signal_to_one_rank_stops_both_in_any_phase_and_deepspeed_resumes_on_another_count(one_rank, job):
+@pytest.mark.parametrize("count", [1, slow(3)])
+def test_a_signal_to_one_rank_stops_both_in_any_phase_and_deepspeed_resumes_on_another_count(one_rank, job, count):
     examples, settings = pairs.examples("MARKER. " + pairs.INSTRUCTION), {"training": {"shard_weights": True}}
     config, alone = job(examples, **settings), job(examples, output="alone", **settings)
     outputs = ""
@@ -35,7 +37,7 @@ def test_a_signal_to_one_rank_stops_both_in_any_phase_and_deepspeed_resumes_on_a
         outputs += output
     assert "Traceback" not in outputs
 
-    deepspeed = "deepspeed", "--num_gpus", 3, "--master_port", launch.free_port()
+    deepspeed = "deepspeed", "--num_gpus", count, "--master_port", launch.free_port()
     statuses, output = launch.finish(
         [launch.start(*deepspeed, TRAIN, "--config", saved(config), "training.recompute=true")]
     )
