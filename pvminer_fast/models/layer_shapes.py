@@ -55,6 +55,10 @@ class LayerShape:
     trained_width: int = 0  # what it keeps too when all weights are trained
     routed_width: int = 0  # the copies of a token that go to its experts
 
+    @property
+    def query_width(self) -> int:
+        return self.attention.heads * self.attention.head_size if self.attention else 0
+
     def project(self, group: Group, inputs: int, outputs: list[int]) -> None:
         """A projection that stands for several has all their outputs. One without outputs is absent."""
         widths = zip(group, outputs if len(group) > 1 else [sum(outputs)], strict=True)

@@ -122,11 +122,11 @@ class ModelShape:
 
     @cached_property
     def query_width(self) -> float:
-        return self.mean(lambda layer: self.heads * layer.attention.head_size if layer.attention else 0)
+        return self.mean(lambda layer: layer.query_width)
 
     @cached_property
     def widest_query(self) -> int:
-        return max(self.heads * layer.attention.head_size if layer.attention else 0 for layer in self.stack)
+        return max(layer.query_width for layer in self.stack)
 
     @cached_property
     def kv_width(self) -> float:

@@ -89,8 +89,9 @@ def weight_files(source: ModelSource) -> dict[Path, list[str]]:
 
 def _check_size(source: ModelSource, stored: int) -> None:
     """Loading names any missing weight, but only after filling it in, for which there may be no memory."""
-    wanted = ModelShape.from_config(source.settings).parameters
-    per_number = 2 if source.settings.get("quantization_config") else 1  # a byte holds two 4-bit weights
+    settings = source.settings
+    wanted = ModelShape.from_config(settings).parameters
+    per_number = 2 if settings.get("quantization_config") else 1  # a byte holds two 4-bit weights
     if 2 * per_number * stored < wanted:
         raise UserError(
             f"model: the config.json of {source.base_name} describes {wanted:,} parameters, and its weight files "

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from benchmarks.report.comparison import comparisons
+from benchmarks.report.pages import write_report
 from benchmarks.report.prediction import against_peers, our_prediction
 from benchmarks.report.reward import reward_steps
-from benchmarks.report.tables import result_tables
 from benchmarks.suite import smoke_cases
 from pvminer_fast.planning.results import latest, read_results
 from tests.support import forked, launch
@@ -29,35 +29,21 @@ def measure(case, results):
     sys.exit(bool(recorder.failures))
 
 
-def test_the_command_times_a_whole_job_and_a_whole_run(tmp_path):
-    command = [sys.executable, "-m", "benchmarks", "--smoke", "--output", tmp_path, "job/tiny", "run/tiny"]
-    finished = subprocess.run(command, cwd=launch.ROOT, env=launch.environment(), capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stderr + (tmp_path / "benchmarks.log").read_text()
-    rows = read_results(tmp_path)
-    assert {(row.kind, row.status) for row in rows} == {(kind, "ok") for kind in ("case", "job", "run")}
-    assert all(title in finished.stdout for title in ("A whole job", "A whole run"))
-
-
-def test_every_other_case_runs_and_agrees_with_its_peer(tmp_path):
+def test_every_kind_of_case_runs_and_agrees_with_its_peer(tmp_path):
     for case in smoke_cases():
-        if not case.name.startswith(("job/", "run/")) and not case.lacking:
+        if case.name != "attention" and not case.lacking:
             process = forked.Command(
                 prepare=partial(measure, case, tmp_path / "results.jsonl"), MASTER_PORT=str(launch.free_port())
             )
             statuses, output = launch.finish([process])
             assert statuses == [0], output
+    command = [sys.executable, "-m", "benchmarks", "--smoke", "--output", tmp_path, "attention"]
+    finished = subprocess.run(command, cwd=launch.ROOT, env=launch.environment(), capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr + (tmp_path / "benchmarks.log").read_text()
     rows = read_results(tmp_path)
     assert {row.status for row in rows} == {"ok"}
-    assert {row.kind for row in rows} == {
-        "first_step",
-        "step",
-        "head",
-        "attention",
-        "profile",
-        "rank",
-        "prediction",
-        "reward",
-    }
+    kinds = {"case", "first_step", "step", "head", "attention", "profile", "rank", "job", "prediction", "run"}
+    assert {row.kind for row in rows} == kinds | {"reward"}
 
     assert [each.agrees for each in comparisons(rows)] == [True, True]
     assert all(each.flop_ratio > 1 for each in comparisons(rows))
@@ -81,6 +67,8 @@ def test_every_other_case_runs_and_agrees_with_its_peer(tmp_path):
     assert unlike["tokens/computed"] > 2 * alike["tokens/computed"]
     assert [line["Basis"] for line in reward_steps(rows)] == ["one run"] * 2
 
-    titles = {table.title for table in result_tables(rows)}
-    assert titles >= {"Whole steps against peers", "Ablation", "Head", "Attention", "One rank of many"}
-    assert titles >= {"Prediction against peers", "Our prediction", "Learning from samples"}
+    write_report(rows, tmp_path / "report")
+    page = (tmp_path / "report" / "README.md").read_text()
+    training = ("Whole steps against peers", "Ablation", "Head", "Attention", "One rank of many", "A whole job")
+    for title in (*training, "Prediction against peers", "Our prediction", "Learning from samples", "A whole run"):
+        assert title in finished.stdout and f"### {title}" in page

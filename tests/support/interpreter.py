@@ -1,4 +1,4 @@
-"""Two savings in Triton's interpreter, which together halve its time and change no result."""
+"""Two savings in Triton's interpreter, which change no result."""
 
 from dataclasses import replace
 
